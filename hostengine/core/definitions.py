@@ -1,0 +1,97 @@
+"""Everything that survives a restart, as one value that is replaced and never changed.
+
+These classes are also the stored format: a new attribute needs a default, and any other change a migration.
+"""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, replace
+
+from hostengine.core.errors import Code, Refusal
+from hostengine.core.limits import MAX_AGE_S, MIN_INTERVAL_S
+
+ALL_GPUS = 0
+
+
+@dataclass(frozen=True)
+class Group:
+    id: int
+    name: str
+    members: tuple[str, ...] = ()  # UUIDs.
+
+
+@dataclass(frozen=True)
+class FieldGroup:
+    id: int
+    name: str
+    fields: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Watch:
+    id: int
+    group: int
+    fields: tuple[int, ...]
+    interval_s: float
+    max_age_s: float
+
+
+@dataclass(frozen=True)
+class Definitions:
+    groups: Mapping[int, Group] = field(default_factory=dict)
+    field_groups: Mapping[int, FieldGroup] = field(default_factory=dict)
+    watches: Mapping[int, Watch] = field(default_factory=dict)
+    slots: Mapping[str, str | None] = field(default_factory=dict)  # Bus id, and the UUID last seen there.
+    detached_in_boot: str | None = None  # The latch of `set --detach-driver`: the id of the boot it holds for.
+    # Ids are never used twice, and start where DCGM's user ids do.
+    last_group: int = 1
+    last_field_group: int = 3
+    last_watch: int = 0
+
+    @property
+    def is_latched(self) -> bool:
+        return self.detached_in_boot is not None
+
+    @property
+    def members(self) -> set[str]:
+        return {uuid for group in self.groups.values() for uuid in group.members}
+
+    def check(self) -> None:
+        """Raise ValueError if these cannot have come from the engine. SQLite does not notice a changed digit."""
+        for kind, last in ((self.groups, self.last_group), (self.field_groups, self.last_field_group)):
+            if any(key != group.id or key > last for key, group in kind.items()):
+                raise ValueError("a group has the wrong id")
+        for key, watch in self.watches.items():
+            is_sound = watch.interval_s >= MIN_INTERVAL_S and 0 <= watch.max_age_s <= MAX_AGE_S
+            if not is_sound or key != watch.id or watch.group not in (ALL_GPUS, *self.groups):
+                raise ValueError(f"watch {key} is not valid")
+
+    def group(self, group_id: int) -> Group:
+        if group_id == ALL_GPUS:
+            return Group(ALL_GPUS, "DCGM_ALL_SUPPORTED_GPUS")
+        if group_id not in self.groups:
+            raise Refusal(Code.UNKNOWN_GROUP, f"there is no group {group_id}: `dcgmi_py group -l` lists them")
+        return self.groups[group_id]
+
+    def field_group(self, group_id: int) -> FieldGroup:
+        if group_id not in self.field_groups:
+            message = f"there is no field group {group_id}: `dcgmi_py fieldgroup -l` lists them"
+            raise Refusal(Code.UNKNOWN_FIELD_GROUP, message)
+        return self.field_groups[group_id]
+
+    def watch(self, watch_id: int) -> Watch:
+        if watch_id not in self.watches:
+            raise Refusal(Code.UNKNOWN_WATCH, f"there is no watch {watch_id}")
+        return self.watches[watch_id]
+
+    def with_latch(self, boot_id: str | None) -> "Definitions":
+        return self if boot_id == self.detached_in_boot else replace(self, detached_in_boot=boot_id)
+
+    def with_slots(self, slots: Mapping[str, str | None]) -> "Definitions":
+        return replace(self, slots={**self.slots, **slots})
+
+    def without_members(self, uuids: Container[str | None]) -> "Definitions":
+        groups = {
+            group.id: replace(group, members=tuple(uuid for uuid in group.members if uuid not in uuids))
+            for group in self.groups.values()
+        }
+        return replace(self, groups=groups)

@@ -1,0 +1,36 @@
+"""Why a request is refused."""
+
+from enum import StrEnum, auto
+
+
+class Code(StrEnum):
+    INVALID = auto()
+    UNKNOWN_GPU = auto()
+    UNKNOWN_GROUP = auto()
+    UNKNOWN_FIELD = auto()
+    UNKNOWN_FIELD_GROUP = auto()
+    UNKNOWN_WATCH = auto()
+    UNKNOWN_SLOT = auto()
+    NOT_A_MEMBER = auto()
+    DETACHED = auto()
+    DUPLICATE = auto()
+    BUILT_IN = auto()
+    CONFLICT = auto()
+    LIMIT = auto()
+    ATTACH_FAILED = auto()
+    DETACH_FAILED = auto()
+    STORAGE = auto()
+    UNAUTHORIZED = auto()
+    TOO_LARGE = auto()
+
+
+class Refusal(Exception):
+    def __init__(self, code: Code, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def quoted(text: object) -> str:
+    """A caller's text, made safe and short enough to stand in a message."""
+    shown = repr(text)
+    return shown if len(shown) <= 80 else f"{shown[:77]}..."

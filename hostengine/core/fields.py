@@ -1,0 +1,113 @@
+"""The field table. Each field is one row of fields.csv, whose columns docs/architecture.md explains."""
+
+import csv
+import pkgutil
+from collections.abc import Iterable
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+from hostengine.core.errors import Code, Refusal, quoted
+
+INT64_MAX = 2**63 - 1
+
+
+class Missing(StrEnum):
+    """Why there is no value."""
+
+    NOT_SUPPORTED = auto()
+    NO_PERMISSION = auto()
+    TIMED_OUT = auto()
+    FAILED = auto()
+    OUT_OF_RANGE = auto()
+    NO_SAMPLE = auto()
+    STALE = auto()
+    LOST = auto()
+    HUNG = auto()
+
+
+Value = int | float | str  # A Missing is a str too: test for it first.
+
+
+class Kind(StrEnum):
+    POLLED = auto()
+    STATIC = auto()  # Read once per attach.
+    RATE = auto()  # The source is a running total.
+    EVENT = auto()  # Announced by the driver, never read.
+
+
+class Field(NamedTuple):
+    id: int
+    name: str
+    older_names: tuple[str, ...]
+    tag: str
+    type: str
+    unit: str
+    low: int
+    high: int
+    kind: Kind
+    source: str
+    multiplier: int
+    divisor: int
+    help: str
+
+    @property
+    def metric(self) -> str:
+        """The name that dcgm-exporter, and so most dashboards, use."""
+        return next((name for name in self.older_names if name.isupper()), self.name)
+
+    def convert(self, raw: Value) -> Value:
+        """Turn what the source gave into the field's type and unit."""
+        if isinstance(raw, str):
+            return raw
+        value = raw * self.multiplier if self.divisor == 1 else raw / self.divisor
+        if not self.low <= value <= self.high:  # NaN fails this too.
+            return Missing.OUT_OF_RANGE
+        return int(value) if self.type == "int" else float(value)
+
+
+def _parse(row: dict[str, str]) -> Field:
+    low, _, high = row["valid"].partition("..")
+    scale = row["scale"]
+    return Field(
+        id=int(row["id"]),
+        name=row["name"],
+        older_names=tuple(row["older_names"].split()),
+        tag=row["tag"],
+        type=row["type"],
+        unit=row["unit"],
+        low=int(low or 0),
+        high=int(high or INT64_MAX),
+        kind=Kind(row["kind"]),
+        source=row["source"],
+        multiplier=int(scale[1:]) if scale.startswith("*") else 1,
+        divisor=int(scale[1:]) if scale.startswith("/") else 1,
+        help=row["help"],
+    )
+
+
+_TABLE = (pkgutil.get_data(__package__, "fields.csv") or b"").decode().splitlines()
+FIELDS = {field.id: field for field in map(_parse, csv.DictReader(_TABLE))}
+_BY_NAME = {
+    name.upper(): field for field in FIELDS.values() for name in (str(field.id), field.name, *field.older_names)
+}
+
+
+def find_field(name: int | str) -> Field:
+    """Look a field up by its id or any of its names, in any letter case."""
+    key = str(name).strip().upper()
+    if key in _BY_NAME:
+        return _BY_NAME[key]
+    from difflib import get_close_matches
+
+    likely = [] if key.isdigit() else get_close_matches(key[:80], _BY_NAME, n=1, cutoff=0.8)
+    advice = f"did you mean {likely[0]}?" if likely else "`dcgmi_py dmon -l` lists the fields"
+    raise Refusal(Code.UNKNOWN_FIELD, f"unknown field {quoted(name)}: {advice}")
+
+
+def field_ids(names: Iterable[int | str]) -> tuple[int, ...]:
+    """The ids of these fields, in order, each once."""
+    return tuple(dict.fromkeys(find_field(name).id for name in names))
+
+
+GPU_TEMP = find_field("DCGM_FI_DEV_GPU_TEMP")
+XID = find_field("DCGM_FI_DEV_XID_ERRORS")

@@ -1,0 +1,42 @@
+"""What the kernel shows of the module and the cards."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+_BUS_ID = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}):([0-9a-f]{2})\.([0-7])", re.IGNORECASE)
+
+
+def parse_bus_id(text: str) -> str | None:
+    """A PCI address in any common spelling, as NVML spells it."""
+    match = _BUS_ID.fullmatch(text)
+    return match and f"{int(match[1] or '0', 16):08X}:{match[2]}:{match[3]}.{match[4]}".upper()
+
+
+class Binding(NamedTuple):
+    """One stay of a card with the nvidia driver. sysfs gives each new link a new inode."""
+
+    bus_id: str
+    inode: int
+
+
+class Host(NamedTuple):
+    module_state: str | None = None  # coming, live or going; None while it is not loaded.
+    module_version: str | None = None
+    cards: Mapping[str, str | None] = {}  # Every NVIDIA GPU on the bus, with its kernel driver.
+    bound: frozenset[Binding] = frozenset()  # Linked to nvidia, and probed.
+    leaving: frozenset[str] = frozenset()  # Unlinked, while the kernel waits for its holders.
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why NVML must not be initialised now: its init would load a missing module."""
+        if self.module_state == "live":
+            return None
+        words = {"coming": "still loading", "going": "being unloaded"}
+        return f"the nvidia kernel module is {words.get(self.module_state or '', 'not loaded')}"
+
+    @property
+    def init_would_block_unbind(self) -> bool:
+        """Up to 570, a new NVML client also opens a GPU that is leaving."""
+        major = (self.module_version or "").partition(".")[0]
+        return bool(self.leaving) and not (major.isdecimal() and int(major) >= 575)

@@ -1,0 +1,18 @@
+"""Limits on what clients can ask for. docs/security.md lists them."""
+
+BODY_BYTES = 2**20
+NAME_LENGTH = 255
+LIST_LENGTH = 1024  # Entities or fields in one request.
+
+GROUPS = 1024
+FIELD_GROUPS = 1024
+WATCHES = 1024
+STREAMS = 64
+EVENTS = 10_000
+
+MIN_INTERVAL_S = 0.01
+MAX_INTERVAL_S = 86_400
+MAX_AGE_S = 31 * 86_400
+
+SAMPLE_BYTES = 16
+HISTORY_BYTES = 256 * 2**20

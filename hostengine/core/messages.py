@@ -1,0 +1,76 @@
+"""What the engine and the driver process say to each other. GPUs go by bus id, and fields by id."""
+
+import pickle
+import struct
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from hostengine.core.fields import Value
+
+CALL_DEADLINE_S = 4
+HEARTBEAT_S = 1
+
+Orders = Mapping[str, Mapping[int, float]]
+"""All that the engine ever sends: the GPUs to open, and the interval of each field to read on them."""
+
+
+class Identity(NamedTuple):
+    uuid: str
+    name: str | None
+    nvml_index: int | None
+    minor: int | None
+
+
+class Ready(NamedTuple):
+    version: str
+
+
+class InitFailed(NamedTuple):
+    reason: str
+
+
+class Heartbeat(NamedTuple):
+    stuck: tuple[str, ...]  # GPUs with a call that is past its deadline.
+
+
+class Identified(NamedTuple):
+    bus_id: str
+    identity: Identity
+
+
+class Readings(NamedTuple):
+    bus_id: str
+    time: float
+    lag: float  # From when they were due until they were read.
+    values: Mapping[int, Value]
+
+
+class Lost(NamedTuple):
+    bus_id: str
+    reason: str
+
+
+class Xid(NamedTuple):
+    bus_id: str
+    time: float
+    code: int
+
+
+Message = Ready | InitFailed | Heartbeat | Identified | Readings | Lost | Xid
+
+LENGTH = struct.Struct("=I")
+
+
+def frame(message: Message | Orders) -> bytes:
+    # Pickle is safe here: both ends are this program, and the socket pair has no name.
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return LENGTH.pack(len(body)) + body
+
+
+def unframe(buffer: bytearray) -> list[object]:
+    """Take every whole message off the front of the buffer."""
+    messages = []
+    while len(buffer) >= LENGTH.size and len(buffer) >= (end := LENGTH.size + LENGTH.unpack_from(buffer)[0]):
+        messages.append(pickle.loads(buffer[LENGTH.size : end]))
+        del buffer[:end]
+    return messages

@@ -1,0 +1,38 @@
+"""Failures of the node as a whole: a missing GPU must not look like a healthy node."""
+
+from typing import NamedTuple
+
+from hostengine.core.definitions import Definitions
+from hostengine.core.host import Host
+from hostengine.core.states import STARTING, DriverState, DriverStatus
+
+KINDS = ("slot_empty", "too_few_gpus", "driver_unusable")
+
+
+class Problem(NamedTuple):
+    kind: str
+    message: str
+    bus_id: str | None = None
+    missing: int = 0  # GPUs.
+
+
+def find_problems(host: Host, definitions: Definitions, driver: DriverStatus, expected_gpus: int) -> list[Problem]:
+    problems = [
+        Problem("slot_empty", f"slot {bus_id} held a GPU and is now empty", bus_id, missing=1)
+        for bus_id in sorted(definitions.slots.keys() - host.cards.keys())
+    ]
+    if definitions.is_latched:
+        return problems
+    bound = sum(name in ("nvidia", "vfio-pci") for name in host.cards.values())
+    if bound < expected_gpus:
+        message = f"{bound} of the {expected_gpus} expected GPUs are bound to a driver"
+        problems.append(Problem("too_few_gpus", message, missing=expected_gpus - bound))
+    is_loading = driver == STARTING or host.module_state in ("coming", "going")
+    if host.bound and driver.state in (DriverState.WAITING, DriverState.HUNG) and not is_loading:
+        problems.append(Problem("driver_unusable", f"GPUs are bound, but the driver cannot attach: {driver.reason}"))
+    return problems
+
+
+def missing_gpus(problems: list[Problem]) -> int:
+    """An empty slot is usually also one of the too few, so the kinds are not added up."""
+    return max(sum(problem.missing for problem in problems if problem.kind == kind) for kind in KINDS)

@@ -1,0 +1,63 @@
+"""The supervisor's records: one for each driver process, and one for each bound card."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from hostengine.core.host import Binding, Host
+from hostengine.core.messages import Identity
+from hostengine.core.states import GpuState
+
+MAX_RETRY_S = 5
+
+
+def retry_delay(failures: int) -> float:
+    return min(MAX_RETRY_S, 0.25 * 2.0 ** min(failures, 5))
+
+
+class Finding(NamedTuple):
+    """What NVML last showed of a card. The state is None until it has been tried."""
+
+    identity: Identity | None = None
+    state: GpuState | None = None
+    reason: str | None = None
+
+
+@dataclass
+class Card:
+    finding: Finding = field(default_factory=Finding)
+    sick: bool = False  # Left out of new main sessions until it passes a trial.
+    suspect: bool = False  # May have caused a crash, so it is tried apart from other suspects.
+    failures: int = 0
+    retry_at: float = 0
+
+    def find(self, state: GpuState | None, reason: str | None = None) -> None:
+        self.finding = Finding(self.finding.identity, state, reason)
+
+    def fall_sick(self, state: GpuState, reason: str, now: float) -> None:
+        self.find(state, reason)
+        if not self.sick:
+            self.sick = True
+            self.postpone(now)
+
+    def postpone(self, now: float) -> None:
+        self.failures += 1
+        self.retry_at = now + retry_delay(self.failures)
+
+
+@dataclass(eq=False)
+class Session:
+    """A driver process, from the decision to start it until it has exited."""
+
+    host: Host  # As it was at the start: NVML's view is a snapshot.
+    started_at: float
+    heard_at: float
+    queue: list[Binding]  # Not yet told to the process.
+    admitted: dict[str, Binding] = field(default_factory=dict)
+    awaited: set[Binding] = field(default_factory=set)  # Admitted, with no verdict so far.
+    version: str | None = None  # Set once nvmlInit has returned.
+    settled_at: float | None = None  # When every card had a verdict.
+    stopped_at: float | None = None  # When the engine was told to kill it.
+
+    def stop(self, now: float) -> None:
+        if self.stopped_at is None:
+            self.stopped_at = now

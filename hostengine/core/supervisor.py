@@ -1,0 +1,274 @@
+"""Decides when driver processes start and stop, and judges each card by what they report.
+
+The *main* session samples every healthy card. A short *trial* session tests the sick ones beside it, so that a
+card which still fails, hangs or crashes costs its siblings nothing. The engine keeps one process for each of
+`sessions`, and kills those that are stopped.
+"""
+
+import signal
+
+from hostengine.core.host import Binding, Host
+from hostengine.core.messages import (
+    CALL_DEADLINE_S,
+    Heartbeat,
+    Identified,
+    InitFailed,
+    Lost,
+    Message,
+    Readings,
+    Ready,
+)
+from hostengine.core.sessions import Card, Finding, Session, retry_delay
+from hostengine.core.states import STARTING, DriverState, DriverStatus, GpuState, Notice
+
+SILENCE_S = 8
+KILL_S = 8  # Without persistence mode, closing the GPUs shuts each one down.
+MIN_INIT_S, MAX_INIT_S = 12, 96  # The deadline doubles when missed, so a slow init ends up succeeding.
+STEADY_S = 30  # A session that lasted this long was not part of a crash loop.
+STALL_S = 2  # A longer gap between two steps is the engine's own fault.
+
+# A waiting unbind looks for holders every 0.5 s: a rest lets it look twice, and a spell plus a look is under 3 s.
+REST_S = 1.1
+MAX_SPELL_S = 1.75
+SPELL_TAIL_S = 0.25  # Rates need a second reading.
+
+
+class Supervisor:
+    def __init__(self, notices: list[Notice]) -> None:
+        self.cards: dict[Binding, Card] = {}
+        self.main: Session | None = None
+        self.trial: Session | None = None
+        self.status = STARTING
+        self.starts = 0
+        self.failed_attaches = 0
+        self.is_stuck = False  # A process outlives SIGKILL, and no other is piled on it.
+        self._notices = notices
+        self._host = Host()
+        self._outcome: DriverStatus | None = None  # Of the latest try to attach.
+        self._setbacks = 0
+        self._start_at = 0.0
+        self._rest_until = 0.0
+        self._init_s: float = MIN_INIT_S
+        self._stepped_at = 0.0
+
+    @property
+    def sessions(self) -> list[Session]:
+        return [session for session in (self.main, self.trial) if session]
+
+    @property
+    def findings(self) -> dict[Binding, Finding]:
+        return {binding: card.finding for binding, card in self.cards.items()}
+
+    @property
+    def is_settled(self) -> bool:
+        """The driver is attached, and every bound card has been tried."""
+        return self.status.state is DriverState.ATTACHED and all(card.finding.state for card in self.cards.values())
+
+    def retry_now(self) -> None:
+        self._start_at = 0
+
+    def step(self, host: Host, latched: bool, now: float) -> None:
+        if host != self._host:
+            self._observe(host, now)
+        if now - self._stepped_at > STALL_S:
+            for session in self.sessions:
+                session.heard_at = now
+        self._stepped_at = now
+
+        self.is_stuck = any(s.stopped_at is not None and now - s.stopped_at > KILL_S for s in self.sessions)
+        if latched or host.obstacle:
+            self._let_go(latched, now)
+        elif not self.is_stuck:
+            self._start_sessions(now)
+        for session in self.sessions:
+            if session.stopped_at is None:
+                self._advance(session, now)
+        self._publish(latched)
+
+    def hear(self, session: Session, message: Message, now: float) -> None:
+        if session.stopped_at is not None:
+            return
+        session.heard_at = now
+        match message:
+            case Ready(version):
+                session.version = version
+                self._init_s = min(MAX_INIT_S, max(MIN_INIT_S, 2 * (now - session.started_at)))
+            case InitFailed(reason):
+                self._fail(session, DriverState.WAITING, reason, now)
+            case Identified(bus_id, identity) if card := self.cards.get(session.admitted[bus_id]):
+                card.finding = card.finding._replace(identity=identity)
+            case Readings(bus_id):
+                self._pass(session, session.admitted[bus_id], now)
+            case Lost(bus_id, reason):
+                self._condemn(session, session.admitted[bus_id], GpuState.LOST, reason, now)
+            case Heartbeat(stuck):
+                for binding in (session.admitted[bus_id] for bus_id in stuck):
+                    if binding in session.awaited or (binding in self.cards and not self.cards[binding].sick):
+                        reason = f"an NVML call has not returned within {CALL_DEADLINE_S} s"
+                        self._condemn(session, binding, GpuState.HUNG, reason, now)
+
+    def exited(self, session: Session, code: int, now: float) -> None:
+        """The process has ended with this exit code, or with minus this signal."""
+        if session.stopped_at is None:
+            self._crashed(session, code, now)
+        if session is self.main:
+            self.main = None
+        else:
+            self.trial = None
+        self._rest_until = now + REST_S
+
+    def _observe(self, host: Host, now: float) -> None:
+        if host.leaving - self._host.leaving:
+            self._rest_until = now + REST_S
+        if (host.bound, host.module_state) != (self._host.bound, self._host.module_state):
+            self._setbacks, self._start_at = 0, 0
+        self.cards = {binding: self.cards.get(binding) or Card() for binding in sorted(host.bound)}
+        self._host = host
+
+    def _let_go(self, latched: bool, now: float) -> None:
+        self._stop_all(now)
+        self._outcome = None
+        if latched:
+            self.cards = {binding: Card(Finding(card.finding.identity)) for binding, card in self.cards.items()}
+        else:
+            self._blame_driver(GpuState.LOST, self._host.obstacle)
+
+    def _stop_all(self, now: float) -> None:
+        for session in self.sessions:
+            session.stop(now)
+
+    def _start_sessions(self, now: float) -> None:
+        resting = self._host.leaving and now < self._rest_until
+        if not self.main and now >= self._start_at and not resting:
+            self.starts += 1
+            self.main = Session(self._host, now, now, [b for b, card in self.cards.items() if not card.sick])
+        if self.main and self.main.version and self.main.stopped_at is None and not self.trial:
+            self._start_trial(now)
+
+    def _start_trial(self, now: float) -> None:
+        sick = {binding: card for binding, card in self.cards.items() if card.sick}
+        first = min(sick, key=lambda binding: sick[binding].retry_at, default=None)
+        if first is None or now < sick[first].retry_at:
+            return
+        chosen = [first] if sick[first].suspect else [b for b, card in sick.items() if not card.suspect]
+        for binding in chosen:
+            sick[binding].postpone(now)
+        self.trial = Session(self._host, now, now, chosen)
+
+    def _advance(self, session: Session, now: float) -> None:
+        if self._is_outdated(session, now):
+            self._stop_all(now)
+        elif now - session.heard_at > SILENCE_S:
+            self._fail(session, DriverState.HUNG, f"the driver process was silent for {SILENCE_S} s", now)
+            self.retry_now()
+        elif not session.version and now - session.started_at > self._init_s:
+            self._init_s = min(MAX_INIT_S, 2 * self._init_s)
+            self._fail(session, DriverState.HUNG, "nvmlInit did not return in time", now)
+        elif session.version and session.settled_at is None:
+            self._admit(session)
+            if not session.awaited:
+                self._settle(session, now)
+
+    def _is_outdated(self, session: Session, now: float) -> bool:
+        then, host = session.host, self._host
+        if not then.bound <= host.bound or not host.leaving <= then.leaving:
+            return True  # It may hold a card that the kernel is waiting for.
+        if host.init_would_block_unbind and now - session.started_at > MAX_SPELL_S:
+            return True
+        if session.settled_at is None:
+            return False  # Arrivals wait until it has reported, so that a run of them starves no sibling.
+        if host.init_would_block_unbind:
+            return now - session.settled_at > SPELL_TAIL_S
+        return (then.bound, then.leaving) != (host.bound, host.leaving)
+
+    def _admit(self, session: Session) -> None:
+        """Let the process open its cards: all at once, but suspects one at a time."""
+        for binding in list(session.queue):
+            if not (self.cards[binding].suspect and self._suspects(session)):
+                session.queue.remove(binding)
+                session.admitted[binding.bus_id] = binding
+                session.awaited.add(binding)
+
+    def _suspects(self, session: Session) -> list[Binding]:
+        return [binding for binding in session.awaited if binding in self.cards and self.cards[binding].suspect]
+
+    def _settle(self, session: Session, now: float) -> None:
+        session.settled_at = now
+        if session is self.main:
+            self._outcome = DriverStatus(DriverState.ATTACHED, version=session.version)
+        elif all(self.cards[binding].sick for binding in session.admitted.values()):
+            session.stop(now)
+        else:
+            self._stop_all(now)  # Only a new main session has a good handle to the card that passed.
+
+    def _pass(self, session: Session, binding: Binding, now: float) -> None:
+        session.awaited.discard(binding)
+        if card := self.cards.get(binding):
+            card.sick = card.suspect = False
+            if session is self.main:
+                card.find(GpuState.OK)
+                if now - session.started_at > STEADY_S:
+                    card.failures = 0
+
+    def _condemn(self, session: Session, binding: Binding, state: GpuState, reason: str, now: float) -> None:
+        session.awaited.discard(binding)
+        if card := self.cards.get(binding):
+            card.fall_sick(state, reason, now)
+
+    def _crashed(self, session: Session, code: int, now: float) -> None:
+        cause = f"signal {-code}" if code < 0 else f"exit code {code}"
+        if session is self.main and session.version:
+            self._notices.append(Notice("driver_crashed", f"the driver process ended with {cause}"))
+        if not session.version:
+            self._fail(session, DriverState.WAITING, f"the driver process ended with {cause} as it started", now)
+        elif -code in (signal.SIGKILL, signal.SIGTERM):  # From outside, so no card is to blame.
+            self._back_off(session, now)
+        elif guilty := self._suspects(session):
+            self._condemn(session, guilty[0], GpuState.LOST, f"NVML crashes on it ({cause})", now)
+        else:
+            for binding in self.cards.keys() & (session.admitted.values() if session is self.main else session.awaited):
+                self.cards[binding].suspect = True
+            self._back_off(session, now)
+
+    def _fail(self, session: Session, state: DriverState, reason: str, now: float) -> None:
+        session.stop(now)
+        self._back_off(session, now)
+        if session is self.main:
+            self.failed_attaches += 1
+            self._outcome = DriverStatus(state, reason)
+            self._blame_driver(GpuState.HUNG if state is DriverState.HUNG else GpuState.LOST, reason)
+
+    def _back_off(self, session: Session, now: float) -> None:
+        if session is self.main:
+            steady = session.settled_at is not None and now - session.settled_at > STEADY_S
+            self._setbacks = 0 if steady else self._setbacks + 1
+            self._start_at = now + retry_delay(self._setbacks - 1)
+
+    def _blame_driver(self, state: GpuState, reason: str | None) -> None:
+        """Cards that were being read no longer are, through no fault of their own."""
+        for card in self.cards.values():
+            if card.finding.state and not card.sick:
+                card.find(state, reason)
+
+    def _publish(self, latched: bool) -> None:
+        if self.is_stuck:
+            status = DriverStatus(DriverState.HUNG, "a driver process is stuck in the kernel and outlives SIGKILL")
+            if not self.main or self.main.stopped_at is not None:
+                self._outcome = None if latched else status
+                self._blame_driver(GpuState.HUNG, status.reason)
+        elif latched and self.sessions:
+            return  # `detached` promises that nothing is held.
+        elif latched:
+            status = DriverStatus(DriverState.DETACHED, "requested")
+        elif self._host.obstacle:
+            status = DriverStatus(DriverState.WAITING, self._host.obstacle)
+        elif self._outcome:
+            status = self._outcome
+        else:
+            self.status = STARTING
+            return
+        if status != self.status:
+            self.status = status
+            message = f"the driver is {status.state}: {status.reason or f'version {status.version}'}"
+            data = {"reason": status.reason, "version": status.version}
+            self._notices.append(Notice(f"driver_{status.state}", message, data=data))
