@@ -1,0 +1,84 @@
+"""Sources in the field table that take more than one NVML call, or a translation."""
+
+from ctypes import byref
+from typing import Any
+
+import pynvml
+
+from hostengine.core.fields import Missing, Value
+from hostengine.driver.batch import read_batch
+
+ALL_LINKS = 0xFFFFFFFF
+
+_BRANDS = {
+    pynvml.NVML_BRAND_QUADRO: "Quadro",
+    pynvml.NVML_BRAND_TESLA: "Tesla",
+    pynvml.NVML_BRAND_NVS: "NVS",
+    pynvml.NVML_BRAND_GRID: "Grid",
+    pynvml.NVML_BRAND_GEFORCE: "GeForce",
+    pynvml.NVML_BRAND_TITAN: "Titan",
+    pynvml.NVML_BRAND_NVIDIA_VAPPS: "NVIDIA Virtual Applications",
+    pynvml.NVML_BRAND_NVIDIA_VPC: "NVIDIA Virtual PC",
+    pynvml.NVML_BRAND_NVIDIA_VCS: "NVIDIA Virtual Compute Server",
+    pynvml.NVML_BRAND_NVIDIA_VWS: "NVIDIA RTX Virtual Workstation",
+    pynvml.NVML_BRAND_NVIDIA_VGAMING: "NVIDIA vGaming",
+    pynvml.NVML_BRAND_QUADRO_RTX: "Quadro RTX",
+    pynvml.NVML_BRAND_NVIDIA_RTX: "NVIDIA RTX",
+    pynvml.NVML_BRAND_NVIDIA: "NVIDIA",
+    pynvml.NVML_BRAND_GEFORCE_RTX: "GeForce RTX",
+    pynvml.NVML_BRAND_TITAN_RTX: "Titan RTX",
+}
+_COMPUTE_MODES = {
+    pynvml.NVML_COMPUTEMODE_DEFAULT: 0,
+    pynvml.NVML_COMPUTEMODE_PROHIBITED: 1,
+    pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: 2,
+}
+
+
+def brand(handle: Any) -> Value:
+    return _BRANDS.get(pynvml.nvmlDeviceGetBrand(handle), "Unknown")
+
+
+def compute_capability(handle: Any) -> Value:
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    return int(major << 16 | minor)
+
+
+def compute_mode(handle: Any) -> Value:
+    return _COMPUTE_MODES.get(pynvml.nvmlDeviceGetComputeMode(handle), Missing.OUT_OF_RANGE)
+
+
+def supported_clocks(handle: Any) -> Value:
+    return " ".join(
+        f"{memory},{sm}"
+        for memory in pynvml.nvmlDeviceGetSupportedMemoryClocks(handle)
+        for sm in pynvml.nvmlDeviceGetSupportedGraphicsClocks(handle, memory)
+    )
+
+
+def power_profiles(handle: Any) -> list[Value]:
+    """The numbers of the profiles that are on offer, asked for and in force."""
+    found = pynvml.c_nvmlWorkloadPowerProfileCurrentProfiles_v1_t()
+    pynvml.nvmlDeviceWorkloadPowerProfileGetCurrentProfiles(handle, byref(found))
+    masks = (found.perfProfilesMask.mask, found.requestedProfilesMask.mask, found.enforcedProfilesMask.mask)
+    return [" ".join(str(bit) for bit in range(255) if mask[bit // 32] >> bit % 32 & 1) or "None" for mask in masks]
+
+
+def memory_used_ratio(handle: Any) -> Value:
+    memory = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)
+    usable = memory.total - memory.reserved
+    return float(memory.used / usable) if usable > 0 else Missing.OUT_OF_RANGE
+
+
+def nvlink_kib(handle: Any) -> Value:
+    counters = (pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX)
+    sent, received = read_batch(handle, [(counter, ALL_LINKS) for counter in counters])
+    if isinstance(sent, str):
+        return sent
+    return received if isinstance(received, str) else sent + received
+
+
+def vgpu_licensed(handle: Any) -> Value:
+    found = pynvml.nvmlDeviceGetGridLicensableFeatures(handle)
+    features = found.gridLicensableFeatures[: found.licensableFeaturesCount] if found.isGridLicenseSupported else []
+    return int(any(f.featureCode == pynvml.NVML_GRID_LICENSE_FEATURE_CODE_VGPU and f.featureState for f in features))

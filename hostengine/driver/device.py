@@ -1,0 +1,100 @@
+"""One GPU's NVML handle: times each call, and sorts its errors into "no value" and "no GPU"."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+from hostengine.core.fields import Missing
+from hostengine.core.messages import CALL_DEADLINE_S, Identity
+
+NVML_ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
+
+_FATAL = {
+    pynvml.NVML_ERROR_GPU_IS_LOST,
+    pynvml.NVML_ERROR_RESET_REQUIRED,
+    pynvml.NVML_ERROR_GPU_NOT_FOUND,
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
+    pynvml.NVML_ERROR_UNINITIALIZED,
+}
+_REASONS = {
+    pynvml.NVML_ERROR_NOT_SUPPORTED: Missing.NOT_SUPPORTED,
+    pynvml.NVML_ERROR_NO_PERMISSION: Missing.NO_PERMISSION,
+    pynvml.NVML_ERROR_TIMEOUT: Missing.TIMED_OUT,
+    # The ways in which a driver says that it is too old, or too new, for a question.
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND: Missing.NOT_SUPPORTED,
+    pynvml.NVML_ERROR_INVALID_ARGUMENT: Missing.NOT_SUPPORTED,
+    pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH: Missing.NOT_SUPPORTED,
+    pynvml.NVML_ERROR_DEPRECATED: Missing.NOT_SUPPORTED,
+}
+_ADVICE = {
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "libnvidia-ml.so.1 was not found: install the NVIDIA driver's libraries",
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
+        "version mismatch between libnvidia-ml and the kernel module: load the module that matches the library"
+    ),
+    pynvml.NVML_ERROR_NO_PERMISSION: "no permission: run the engine as root, or give its user access to /dev/nvidia*",
+    pynvml.NVML_ERROR_GPU_IS_LOST: "it has fallen off the bus or no longer answers",
+    pynvml.NVML_ERROR_RESET_REQUIRED: "it needs a reset",
+}
+
+
+class GpuLost(Exception):
+    pass
+
+
+def describe(error: Exception) -> str:
+    return _ADVICE.get(_code(error)) or f"NVML says: {error}"
+
+
+def reason_for(code: int) -> Missing:
+    if code in _FATAL:
+        raise GpuLost(describe(pynvml.NVMLError(code)))
+    return _REASONS.get(code, Missing.FAILED)
+
+
+def _code(error: Exception) -> int:
+    code: int = getattr(error, "value", pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+    return code
+
+
+class Device:
+    _last_opened_at = 0.0  # Of any device.
+
+    def __init__(self, bus_id: str) -> None:
+        self.bus_id = bus_id
+        self.handle: Any = None
+        self._busy_since: float | None = None
+
+    @property
+    def is_stuck(self) -> bool:
+        since = self._busy_since
+        # Without persistence mode the driver starts the GPUs in turn, which is slow but no hang.
+        return since is not None and time.monotonic() - max(since, Device._last_opened_at) > CALL_DEADLINE_S
+
+    def open(self) -> Identity:
+        self._busy_since = time.monotonic()
+        try:
+            # By bus id, because the other look-ups touch other GPUs.
+            self.handle = pynvml.nvmlDeviceGetHandleByPciBusId(self.bus_id)
+            uuid = pynvml.nvmlDeviceGetUUID(self.handle)
+        except NVML_ERRORS as error:
+            raise GpuLost(describe(error)) from error
+        finally:
+            self._busy_since = None
+        Device._last_opened_at = time.monotonic()
+        calls = (pynvml.nvmlDeviceGetName, pynvml.nvmlDeviceGetIndex, pynvml.nvmlDeviceGetMinorNumber)
+        name, index, minor = (None if isinstance(a, Missing) else a for a in (self.ask(f, self.handle) for f in calls))
+        return Identity(uuid, name, index, minor)
+
+    def ask(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """The answer to a call, or the Missing that says why there is none. Raises GpuLost."""
+        self._busy_since = time.monotonic()
+        try:
+            return function(*arguments)
+        except NVML_ERRORS as error:
+            return reason_for(_code(error))
+        except UnicodeDecodeError:  # A damaged InfoROM gives junk for text.
+            return Missing.FAILED
+        finally:
+            self._busy_since = None

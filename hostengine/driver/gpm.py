@@ -1,0 +1,50 @@
+"""Profiling fields, which NVML works out from two samples of the GPU's counters."""
+
+import time
+from typing import Any
+
+import pynvml
+
+from hostengine.core.fields import Missing, Value
+from hostengine.driver.device import Device, reason_for
+
+MIN_WINDOW_S = 0.11  # NVML refreshes the counters every 100 ms.
+
+
+class GpmWindow:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._samples: list[Any] = []  # The older one first.
+        self._taken_at: float | None = None
+
+    def read(self, metrics: list[int]) -> list[Value] | Missing | None:
+        """The metrics since the previous read, or None if that is too soon to tell."""
+        if self._taken_at is not None and time.monotonic() - self._taken_at < MIN_WINDOW_S:
+            return None
+        answers: list[Value] | Missing | None = self._device.ask(self._advance, metrics)
+        return answers
+
+    def close(self) -> None:
+        while self._samples:
+            self._device.ask(pynvml.nvmlGpmSampleFree, self._samples.pop())
+        self._taken_at = None
+
+    def _advance(self, metrics: list[int]) -> list[Value] | Missing | None:
+        if not self._samples and not pynvml.nvmlGpmQueryDeviceSupport(self._device.handle).isSupportedDevice:
+            return Missing.NOT_SUPPORTED
+        while len(self._samples) < 2:
+            self._samples.append(pynvml.nvmlGpmSampleAlloc())
+        pynvml.nvmlGpmSampleGet(self._device.handle, self._samples[0])
+        self._samples.reverse()
+        is_first, self._taken_at = self._taken_at is None, time.monotonic()
+        if is_first:
+            return None
+
+        request = pynvml.c_nvmlGpmMetricsGet_t()
+        request.version, request.numMetrics = pynvml.NVML_GPM_METRICS_GET_VERSION, len(metrics)
+        request.sample1, request.sample2 = self._samples
+        entries = request.metrics[: len(metrics)]
+        for entry, metric in zip(entries, metrics, strict=True):
+            entry.metricId = metric
+        pynvml.nvmlGpmMetricsGet(request)
+        return [reason_for(entry.nvmlReturn) if entry.nvmlReturn else entry.value for entry in entries]

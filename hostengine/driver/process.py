@@ -1,0 +1,89 @@
+"""The main thread: takes orders and sends heartbeats. It makes no NVML call, so that none can silence it."""
+
+import ctypes
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+from typing import NoReturn, cast
+
+import pynvml
+
+from hostengine.core.messages import HEARTBEAT_S, Heartbeat, InitFailed, Message, Orders, Ready, frame, unframe
+from hostengine.driver.device import NVML_ERRORS, describe
+from hostengine.driver.sampler import Sampler
+
+PR_SET_PDEATHSIG = 1
+
+
+class Channel:
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)  # NVML may start nvidia-modprobe.
+        self._sending = threading.Lock()
+        self._received = bytearray()
+
+    def send(self, message: Message) -> None:
+        try:
+            with self._sending:
+                self._socket.sendall(frame(message))
+        except ConnectionError:
+            os._exit(0)
+
+    def receive(self, timeout_s: float) -> list[Orders]:
+        if select.select([self._socket], [], [], timeout_s)[0]:
+            try:
+                data = self._socket.recv(1 << 16)
+            except ConnectionError:
+                data = b""
+            if not data:
+                os._exit(0)
+            self._received += data
+        return cast(list[Orders], unframe(self._received))
+
+
+def serve(arguments: list[str]) -> NoReturn:
+    """Talk to the engine on standard input, which is a socket. The argument is the module's `initstate` file."""
+    # The socket closing says the same, but only this also ends a process that is stopped.
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    threading.excepthook = _crash
+    channel = Channel(sys.stdin.fileno())
+    threading.Thread(target=_initialise, args=(channel, arguments[0]), daemon=True).start()
+
+    samplers: dict[str, Sampler] = {}
+    while True:
+        # On the same grid as the samples, so that the engine wakes once for both.
+        for orders in channel.receive(HEARTBEAT_S - time.monotonic() % HEARTBEAT_S):
+            for bus_id, intervals in orders.items():
+                if bus_id in samplers:
+                    samplers[bus_id].order(intervals)
+                else:
+                    samplers[bus_id] = Sampler(bus_id, intervals, channel.send)
+                    samplers[bus_id].start()
+        channel.send(Heartbeat(tuple(bus_id for bus_id, sampler in samplers.items() if sampler.device.is_stuck)))
+
+
+def _initialise(channel: Channel, initstate: str) -> None:
+    try:
+        # The engine looked before it started this process, and the module may have been unloaded since.
+        with open(initstate) as file:
+            is_live = file.read().strip() == "live"
+    except OSError:
+        is_live = False
+    if not is_live:
+        channel.send(InitFailed("the nvidia kernel module is not loaded"))
+        return
+    try:
+        pynvml.nvmlInitWithFlags(pynvml.NVML_INIT_FLAG_NO_GPUS)
+        channel.send(Ready(pynvml.nvmlSystemGetDriverVersion()))
+    except NVML_ERRORS as error:
+        channel.send(InitFailed(describe(error)))
+
+
+def _crash(arguments: threading.ExceptHookArgs) -> NoReturn:
+    """A thread that died quietly would leave its GPU looking well."""
+    threading.__excepthook__(arguments)
+    os._exit(1)

@@ -1,0 +1,97 @@
+"""Reads the host's state from sysfs and procfs.
+
+It touches only what the kernel serves without the device's lock or the driver's, since an unbind or a hung GPU can
+hold those for good. That rules out a device's `uevent` file, and the driver's `information` files.
+"""
+
+import os
+from pathlib import Path
+
+from hostengine.core.host import Binding, Host, parse_bus_id
+
+NVIDIA = "0x10de"
+GPU_CLASSES = ("0x0300", "0x0302")  # VGA and 3D controllers: not the audio function, nor an NVSwitch.
+POLLS_PER_SURVEY = 4
+
+
+class Sysfs:
+    def __init__(self, root: Path) -> None:
+        self.initstate = f"{root}/sys/module/nvidia/initstate"
+        self._root = root
+        self._host = Host()
+        self._glimpse: object = None
+        self._polls = 0
+        self._is_gpu: dict[tuple[str, int], bool] = {}  # By a device's name and inode.
+
+    def boot_id(self) -> str:
+        return _text(f"{self._root}/proc/sys/kernel/random/boot_id") or ""
+
+    def poll(self, thorough: bool = False) -> Host:
+        """The host as it is now. Raises OSError if it cannot be seen: that must not read as "the GPUs are gone"."""
+        links = _devices(f"{self._root}/sys/bus/pci/drivers/nvidia")
+        probed = _devices(f"{self._root}/proc/driver/nvidia/gpus").keys()
+        state = _text(self.initstate)
+        glimpse = (links, set(probed), state)
+        self._polls += 1
+        # The bus may have hundreds of devices, and a change there alone blocks nobody.
+        if thorough or glimpse != self._glimpse or self._polls % POLLS_PER_SURVEY == 0:
+            host = Host(
+                module_state=state,
+                module_version=_text(f"{self._root}/sys/module/nvidia/version"),
+                cards=self._survey(links),
+                bound=frozenset(Binding(_bus_id(name), links[name]) for name in links.keys() & probed),
+                leaving=frozenset(map(_bus_id, probed - links.keys())),
+            )
+            self._glimpse = glimpse
+            if host != self._host:
+                self._host = host
+        return self._host
+
+    def _survey(self, links: dict[str, int]) -> dict[str, str | None]:
+        folder = f"{self._root}/sys/bus/pci/devices"
+        known, self._is_gpu = self._is_gpu, {}
+        for device in _devices(folder).items():
+            if (is_gpu := known[device] if device in known else _is_gpu(f"{folder}/{device[0]}")) is not None:
+                self._is_gpu[device] = is_gpu
+        cards: dict[str, str | None] = {}
+        for name in sorted(name for (name, _), is_gpu in self._is_gpu.items() if is_gpu):
+            driver = "nvidia" if name in links else _other_driver(f"{folder}/{name}")
+            cards[_bus_id(name)] = driver
+        return cards
+
+
+def _devices(folder: str) -> dict[str, int]:
+    """The entries that are named for a PCI address, with their inodes."""
+    try:
+        with os.scandir(folder) as entries:
+            return {entry.name: entry.inode() for entry in entries if entry.name.count(":") == 2}
+    except FileNotFoundError:
+        return {}
+
+
+def _bus_id(name: str) -> str:
+    return parse_bus_id(name) or name
+
+
+def _is_gpu(device: str) -> bool | None:
+    vendor, kind = _text(f"{device}/vendor"), _text(f"{device}/class")
+    if not vendor or not kind:
+        return None  # It is being added or removed.
+    # Virtual functions come and go by design, and are not cards.
+    return vendor == NVIDIA and kind.startswith(GPU_CLASSES) and not os.path.lexists(f"{device}/physfn")
+
+
+def _other_driver(device: str) -> str | None:
+    try:
+        name = os.path.basename(os.readlink(f"{device}/driver"))
+    except FileNotFoundError:
+        return None
+    return None if name == "nvidia" else name  # Of the two links, this one goes a moment later.
+
+
+def _text(path: str) -> str | None:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(4096).decode(errors="replace").strip()
+    except FileNotFoundError:
+        return None
