@@ -1,0 +1,3 @@
+from dcgmi_py.main import main
+
+main()

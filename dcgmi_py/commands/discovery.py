@@ -1,0 +1,131 @@
+from __future__ import annotations
+
+import argparse
+from contextlib import closing
+
+from dcgmi_py import Client
+from dcgmi_py.arguments import add_format, require, whole_number
+from dcgmi_py.exits import Exit, Failure
+from dcgmi_py.output import Row, counted, in_lines, print_json, print_table
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from dcgmi_py.types import Gpu, Reading
+
+SECTIONS = {
+    "a": {"Device Name": 50, "PCI Bus ID": 57, "UUID": 54, "Serial Number": 53, "InfoROM Version": 82, "VBIOS": 85},
+    "p": {
+        "Current Power Limit (W)": 160,
+        "Default Power Limit (W)": 163,
+        "Max Power Limit (W)": 162,
+        "Min Power Limit (W)": 161,
+        "Enforced Power Limit (W)": 164,
+    },
+    "t": {"Shutdown Temperature (C)": 159, "Slowdown Temperature (C)": 158},
+    "c": {"Supported Clocks (MHz)": 130},
+    "w": {"Supported Profiles": 167, "Requested Profiles": 165, "Enforced Profiles": 166},
+}
+CLOCK_PAIRS = 130
+DIFFERS = "****"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    action = parser.add_mutually_exclusive_group(required=True).add_argument
+    action("-l", "--list", action="store_true", help="list the GPUs that report")
+    letters = "show: a identity, p power limits, t thermal limits, c clocks, w power profiles (default atp)"
+    action("-i", "--info", metavar="LETTERS", nargs="?", const="atp", help=letters)
+    action("-c", "--compute-hierarchy", action="store_true", help=argparse.SUPPRESS)
+    add = parser.add_argument
+    add("-a", "--all", action="store_true", help="with -l: also those that are detached, lost or hung")
+    add("--gpuid", metavar="GPU", help="with -i: one GPU, by id, UUID, bus id, index:N or minor:N")
+    add("-g", "--group", metavar="ID", type=whole_number, help="with -i: a group (default all GPUs)")
+    add("--cpuid", help=argparse.SUPPRESS)
+    add("-v", "--verbose", action="store_true", help="with -i: one table for each GPU")
+    add_format(parser)
+
+
+def run(client: Client, arguments: argparse.Namespace) -> None:
+    if arguments.compute_hierarchy or arguments.cpuid is not None:
+        raise Failure(Exit.NOT_SUPPORTED, "-c and --cpuid are not supported: MIG instances and CPUs are not monitored")
+    require(arguments.list or not arguments.all, "-a goes with -l")
+    require(arguments.gpuid is None or arguments.group is None, "give either --gpuid or -g")
+    if arguments.list:
+        require(arguments.gpuid is None and arguments.group is None, "--gpuid and -g go with -i")
+        _list(client, arguments)
+    else:
+        _show(client, arguments)
+
+
+def _list(client: Client, arguments: argparse.Namespace) -> None:
+    known = client.gpus()
+    gpus = [gpu for gpu in known if arguments.all or gpu["state"] == "ok"]
+    if arguments.format == "json":
+        print_json(gpus)
+        return
+    print(f"{counted(len(gpus), 'GPU')} found ({'All' if arguments.all else 'Active'}).")
+    print_table(("GPU ID", "Device Information"), [[(str(gpu["id"]), _describe(gpu))] for gpu in gpus])
+    print("0 NvSwitches found.\n0 ConnectX found.\n0 CPUs found.")
+    notes = ["only GPUs are looked for"]
+    if hidden := len(known) - len(gpus):
+        notes.append(f"{counted(hidden, 'GPU')} hidden as detached, lost or hung: -a shows them")
+    if not gpus or hidden or arguments.all:
+        driver = client.driver()
+        notes += [f"the driver is {driver['state']}: {driver['reason']}"] if driver["reason"] else []
+    node = client.node()
+    notes += [problem["message"] for problem in node["problems"]]
+    notes += [f"changes are refused: {node['storage_error']}"] if node["storage_error"] else []
+    notes += [f"a damaged database is set aside as {path}" for path in node["damaged_files"]]
+    print("".join(f"Note: {note}.\n" for note in notes), end="")
+
+
+def _describe(gpu: Gpu) -> list[str]:
+    is_ok = gpu["state"] == "ok"
+    last_known = "" if is_ok else " (last known)"
+    lines = [] if is_ok else [f"Status: {gpu['state'].upper()}", f"Reason: {gpu['reason']}"]
+    lines.append(f"Name: {gpu['name']}{last_known}" if gpu["name"] else "Name: unknown")
+    lines += [f"PCI Bus ID: {gpu['pci_bus_id']}{last_known}", f"Device UUID: {gpu['uuid'] or 'unknown'}"]
+    numbers = {"NVML Index": gpu["index"], "Minor Number": gpu["minor"]}
+    return lines + [f"{label}: {number}" for label, number in numbers.items() if number is not None]
+
+
+def _show(client: Client, arguments: argparse.Namespace) -> None:
+    letters = arguments.info
+    if not letters or len(set(letters)) < len(letters) or not set(letters) <= SECTIONS.keys():
+        raise Failure(Exit.BAD_PARAMETER, f"-i takes the letters {', '.join(SECTIONS)}, each once, not {letters!r}")
+    sections = [SECTIONS[letter] for letter in letters]
+    fields = [field for section in sections for field in section.values()]
+    entities = None if arguments.gpuid is None else [arguments.gpuid]
+    with closing(client.stream_samples(fields, group=arguments.group, entities=entities)) as rounds:
+        found = next(rounds)
+    if arguments.format == "json":
+        print_json(found)
+        return
+    if not found["rows"]:
+        raise Failure(Exit.NO_DATA, "there is no attached GPU to show: see `dcgmi_py discovery -l -a`")
+
+    tables = {
+        f"GPU ID: {row['gpu']}": {reading["field"]: _text(reading) for reading in row["readings"]}
+        for row in found["rows"]
+    }
+    if not entities and not arguments.verbose:
+        texts = {field: {table[field] for table in tables.values()} for field in fields}
+        shared = {field: these.pop() if len(these) == 1 else DIFFERS for field, these in texts.items()}
+        tables = {f"Group of {counted(len(tables), 'GPU')}": shared}
+    for title, table in tables.items():
+        print_table((title, "Device Information"), [_rows(section, table) for section in sections])
+        if DIFFERS in table.values():
+            print(f"{DIFFERS} differs between the GPUs: -v shows each one.")
+
+
+def _rows(section: dict[str, int], texts: dict[int, str]) -> list[Row]:
+    return [
+        (label, in_lines(texts[field].split(), 4, " ") if field == CLOCK_PAIRS else [texts[field]])
+        for label, field in section.items()
+    ]
+
+
+def _text(reading: Reading) -> str:
+    value, reason = reading["value"], reading["reason"]
+    if reason:
+        return "Insf. Permission" if reason == "no_permission" else reason.replace("_", " ").title()
+    return f"{value:g}" if isinstance(value, float) else str(value)

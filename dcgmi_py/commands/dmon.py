@@ -1,0 +1,143 @@
+from __future__ import annotations
+
+import argparse
+import csv
+import json
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from itertools import chain, islice
+
+from dcgmi_py import Client
+from dcgmi_py.arguments import add_format, comma_list, require, whole_number
+from dcgmi_py.exits import Exit, Failure
+from dcgmi_py.output import note, note_simulation, print_json, timestamp
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from dcgmi_py.types import Field, Reading, Round
+
+    Printer = Callable[[int, Round], None]
+
+MIN_DELAY_MS = 10
+ROUNDS_PER_HEADER = 14
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    action = parser.add_mutually_exclusive_group(required=True).add_argument
+    action("-e", "--field-id", metavar="FIELDS", type=comma_list, help="ids or names, as in 150,DCGM_FI_DEV_FB_USED")
+    action("-f", "--field-group-id", metavar="ID", type=whole_number, help="the fields of this field group")
+    action("-l", "--list", action="store_true", help="list the fields")
+    add = parser.add_argument
+    add("-i", "--entity-id", metavar="GPUS", type=comma_list, help="ids, {0-3}, UUIDs, bus ids, index:N or minor:N")
+    add("-g", "--group-id", metavar="ID", help="a group (default all_gpus, which takes in GPUs that attach later)")
+    add("-d", "--delay", metavar="MS", type=whole_number, default=1000, help="the interval (default 1000)")
+    add("-c", "--count", metavar="N", type=whole_number, default=0, help="stop after N rounds (default never)")
+    add("-t", "--timestamp", action="store_true", help="start each row with the time")
+    add("--csv", dest="format", action="store_const", const="csv", default="text", help="as --format csv")
+    add_format(parser, "csv")
+
+
+def run(client: Client, arguments: argparse.Namespace) -> None:
+    if arguments.list:
+        _list(client.fields(), arguments.format)
+        return
+    require(arguments.entity_id is None or arguments.group_id is None, "give either -i or -g")
+    require(arguments.delay, "-d is in milliseconds, and must be 1 or more")
+    if arguments.delay < MIN_DELAY_MS:
+        note(f"sampling every {MIN_DELAY_MS} ms, which is the shortest interval.")
+    stream = client.stream_samples(
+        arguments.field_id,
+        field_group=arguments.field_group_id,
+        group=_group(arguments.group_id),
+        entities=arguments.entity_id,
+        interval_s=min(max(arguments.delay, MIN_DELAY_MS), sys.maxsize) / 1000,
+    )
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with closing(stream):
+            _follow(client, islice(stream, min(arguments.count, sys.maxsize) or None), arguments)
+    except KeyboardInterrupt:
+        note("dmon was stopped.")
+
+
+def _group(name: str | None) -> int | None:
+    if name is None or name.lower() == "all_gpus":
+        return None
+    if not (name.isascii() and name.isdigit()):
+        raise Failure(Exit.NOT_CONFIGURED, f"there is no group {name!r}: give a group's id, or all_gpus")
+    return int(name)
+
+
+def _follow(client: Client, rounds: Iterator[Round], arguments: argparse.Namespace) -> None:
+    first = next(rounds)
+    note_simulation(client)
+    catalogue = {field["id"]: field for field in client.fields()}
+    fields = [catalogue[field] for field in first["fields"]]
+    make_printer = {"text": _text_printer, "csv": _csv_printer, "json": _json_printer}[arguments.format]
+    show, has_shown = make_printer(fields, arguments.timestamp), False
+    for number, found in enumerate(chain([first], rounds)):
+        show(number, found)
+        sys.stdout.flush()
+        has_shown |= bool(found["rows"])
+        if not found["rows"]:
+            note("no GPU is attached: rows appear when one is.")
+    if not has_shown:
+        raise Failure(Exit.NO_DATA, "there was no GPU to sample: see `dcgmi_py discovery -l -a`")
+
+
+def _text_printer(fields: list[Field], with_time: bool) -> Printer:
+    widths = [30] * with_time + [15] + [42 if field["type"] == "str" else 14 for field in fields]
+
+    def line(time: str, *cells: str) -> None:
+        print(" ".join(map(str.ljust, [time] * with_time + list(cells), widths)).rstrip())
+
+    def show(number: int, found: Round) -> None:
+        if number == 0 or (number > 1 and number % ROUNDS_PER_HEADER == 1):
+            line("#Time", "Entity" if with_time else "#Entity", *(field["tag"] for field in fields))
+            line("", "ID", *(field["unit"] for field in fields))
+        for row in found["rows"]:
+            line(timestamp(found["time"]), f"GPU {row['gpu']}", *(_cell(reading) for reading in row["readings"]))
+            for field, reading in zip(fields, row["readings"], strict=True):
+                if reading["reason"] and sys.stderr.isatty():
+                    note(f"GPU {row['gpu']} has no {field['tag']}: {reading['reason'].replace('_', ' ')}.")
+
+    return show
+
+
+def _cell(reading: Reading) -> str:
+    value = reading["value"]
+    return "N/A" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
+
+
+def _csv_printer(fields: list[Field], with_time: bool) -> Printer:
+    """A row in a file is of no use without its time, so CSV always has it."""
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(["time", "gpu", "uuid", *(field["name"] for field in fields)])
+
+    def show(number: int, found: Round) -> None:
+        for row in found["rows"]:
+            values = [row["uuid"], *(reading["value"] for reading in row["readings"])]
+            writer.writerow([timestamp(found["time"]), row["gpu"], *map(_inert, values)])
+
+    return show
+
+
+def _inert(value: object) -> object:
+    """Keep a spreadsheet from taking the driver's text for a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+
+
+def _json_printer(fields: list[Field], with_time: bool) -> Printer:
+    return lambda number, found: print(json.dumps(found))
+
+
+def _list(fields: list[Field], format: str) -> None:
+    rows = [("Long Name", "Short Name", "Field ID"), *((f["name"], f["tag"], str(f["id"])) for f in fields)]
+    if format == "json":
+        print_json(fields)
+    elif format == "csv":
+        csv.writer(sys.stdout, lineterminator="\n").writerows(rows)
+    else:
+        print("\n".join(f"{name:<52}{tag:<14}{number}" for name, tag, number in rows))

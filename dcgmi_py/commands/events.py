@@ -1,0 +1,40 @@
+from __future__ import annotations
+
+import argparse
+import json
+
+from dcgmi_py import Client
+from dcgmi_py.arguments import add_format, comma_list, whole_number
+from dcgmi_py.output import note_simulation, print_json, timestamp
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from dcgmi_py.types import Event
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-f", "--follow", action="store_true", help="go on printing events as they happen; in JSON, one to a line")
+    add("--since", metavar="SEQ", type=whole_number, default=0, help="only events after this one")
+    add("--kind", metavar="KINDS", type=comma_list, help="only these kinds, as in xid,gpu_lost")
+    add("--gpuid", metavar="GPU", help="only this GPU's events, also from before a restart")
+    add("-j", "--json", dest="format", action="store_const", const="json", default="text", help="as --format json")
+    add_format(parser)
+
+
+def run(client: Client, arguments: argparse.Namespace) -> None:
+    gpu = None if arguments.gpuid is None else client.gpu(arguments.gpuid)
+
+    def is_wanted(event: Event) -> bool:
+        # An older event's id may have been another GPU's, so the UUID decides where there is one.
+        is_its = not gpu or (event["uuid"] == gpu["uuid"] and (gpu["uuid"] or event["gpu"] == gpu["id"]))
+        return bool(is_its) and (not arguments.kind or event["kind"] in arguments.kind)
+
+    events = (client.stream_events if arguments.follow else client.events)(since=arguments.since)
+    if arguments.format == "json" and not arguments.follow:
+        print_json([event for event in events if is_wanted(event)])
+        return
+    for event in filter(is_wanted, events):
+        note_simulation(client)
+        line = f"{event['seq']:<6} {timestamp(event['time'])}  {event['kind']:<20} {event['message']}"
+        print(json.dumps(event) if arguments.format == "json" else line, flush=arguments.follow)

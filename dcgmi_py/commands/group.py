@@ -1,0 +1,96 @@
+from __future__ import annotations
+
+import argparse
+
+from dcgmi_py import Client
+from dcgmi_py.arguments import add_dcgmi_json, add_format, comma_list, require, whole_number
+from dcgmi_py.exits import Exit, Failure, exiting_with
+from dcgmi_py.output import Row, counted, print_json, print_table, print_tree, tree
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from dcgmi_py.types import Group
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    action = parser.add_mutually_exclusive_group(required=True).add_argument
+    action("-l", "--list", action="store_true", help="list the groups")
+    action("-c", "--create", metavar="NAME", help="create a group")
+    action("-d", "--delete", metavar="ID", type=whole_number, help="delete a group and its watches")
+    action("-g", "--group", metavar="ID", type=whole_number, help="the group for -i, -a or -r")
+    add = parser.add_argument
+    add("-i", "--info", action="store_true", help="show the group")
+    add("-a", "--add", metavar="GPUS", type=comma_list, help="ids, {0-3}, UUIDs, bus ids, index:N or minor:N")
+    add("-r", "--remove", metavar="GPUS", type=comma_list, help="remove these GPUs")
+    add("--default", action="store_true", help="with -c: start with the GPUs that are attached now")
+    add("--defaultnvswitches", action="store_true", help=argparse.SUPPRESS)
+    add_dcgmi_json(parser)
+    add_format(parser)
+
+
+def run(client: Client, arguments: argparse.Namespace) -> None:
+    if arguments.defaultnvswitches:
+        raise Failure(Exit.NOT_SUPPORTED, "--defaultnvswitches is not supported: NVSwitches are not monitored")
+    creating, steps = arguments.create is not None, [arguments.info, arguments.add, arguments.remove]
+    if arguments.group is not None:
+        require(sum(map(bool, steps)) == 1, "-g needs one of -i, -a and -r")
+    else:
+        require(not (arguments.info or arguments.remove), "-i and -r need -g")
+        require(creating or not arguments.add, "-a needs -g or -c")
+    require(creating or not arguments.default, "--default needs -c")
+
+    if arguments.list:
+        _list(client.groups(), arguments)
+    elif arguments.info:
+        _show(client.group(arguments.group), arguments)
+    elif arguments.delete is not None:
+        client.delete_group(arguments.delete)
+        print(f"Successfully removed group {arguments.delete}")
+    else:
+        with exiting_with(detached=Exit.BAD_PARAMETER):
+            group, confirmation = _change(client, arguments)
+        if arguments.format == "json":
+            print_json(group)
+        else:
+            print(confirmation)
+
+
+def _change(client: Client, arguments: argparse.Namespace) -> tuple[Group, str]:
+    if arguments.create is not None:
+        group = client.create_group(arguments.create, ["*"] if arguments.default else arguments.add or [])
+        return group, f'Successfully created group "{group["name"]}" with a group ID of {group["id"]}'
+    if arguments.add:
+        return client.add_to_group(arguments.group, arguments.add), "Add to group operation successful."
+    return client.remove_from_group(arguments.group, arguments.remove), "Remove from group operation successful."
+
+
+def _list(groups: list[Group], arguments: argparse.Namespace) -> None:
+    heading = ("GROUPS", f"{counted(len(groups), 'group')} found.")
+    if arguments.format == "json":
+        print_json(groups)
+    elif arguments.json:
+        print_tree(heading, {"Groups": {"children": {str(g["id"]): {"children": tree(_rows(g))} for g in groups}}})
+    else:
+        print_table(heading, [_nested(group) for group in groups])
+
+
+def _show(group: Group, arguments: argparse.Namespace) -> None:
+    if arguments.format == "json":
+        print_json(group)
+    elif arguments.json:
+        print_tree(["GROUP INFO"], {str(group["id"]): {"children": tree(_rows(group))}})
+    else:
+        print_table(("GROUP INFO", ""), [_nested(group)])
+
+
+def _nested(group: Group) -> list[Row]:
+    return [(f"-> {label}", lines) for label, lines in _rows(group)]
+
+
+def _rows(group: Group) -> list[Row]:
+    def spelt(entities: list[str]) -> list[str]:
+        return [", ".join(entity.replace("gpu:", "GPU ") for entity in entities) or "None"]
+
+    rows: list[Row] = [("Group ID", [str(group["id"])]), ("Group Name", [group["name"]])]
+    rows.append(("Entities", spelt(group["entities"])))
+    return [*rows, ("Pending", spelt(group["pending"]))] if group["pending"] else rows

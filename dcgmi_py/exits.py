@@ -1,0 +1,55 @@
+"""dcgmi's exit codes: 256 plus its negative status."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dcgmi_py.errors import Refused
+
+
+class Exit:
+    PARSE_ERROR = 1
+    NVML_NOT_LOADED = 200
+    IN_USE = 222
+    DUPLICATE_KEY = 230
+    LIMIT = 232
+    UNREACHABLE = 235
+    GPU_IS_LOST = 238
+    NO_PERMISSION = 239
+    NO_DATA = 242
+    NOT_SUPPORTED = 250
+    NOT_CONFIGURED = 251
+    GENERIC_ERROR = 253
+    BAD_USAGE = 254
+    BAD_PARAMETER = 255
+
+
+_BY_CODE = {
+    "attach_failed": Exit.NVML_NOT_LOADED,
+    "built_in": Exit.NOT_CONFIGURED,
+    "detach_failed": Exit.IN_USE,
+    "detached": Exit.GPU_IS_LOST,
+    "internal": Exit.GENERIC_ERROR,
+    "limit": Exit.LIMIT,
+    "storage": Exit.GENERIC_ERROR,
+    "unauthorized": Exit.NO_PERMISSION,
+    "unknown_group": Exit.NOT_CONFIGURED,
+}
+
+
+class Failure(Exception):
+    def __init__(self, exit: int, message: str) -> None:
+        super().__init__(message)
+        self.exit = exit
+
+
+def exit_for(code: str) -> int:
+    return _BY_CODE.get(code, Exit.BAD_PARAMETER)
+
+
+@contextmanager
+def exiting_with(**exits: int) -> Iterator[None]:
+    """For a command in which dcgmi gives some refusals another exit code than their usual one."""
+    try:
+        yield
+    except Refused as refusal:
+        raise Failure(exits.get(refusal.code) or exit_for(refusal.code), str(refusal)) from None

@@ -1,0 +1,70 @@
+"""dcgmi's boxed tables and `-j` trees, and notes beside them."""
+
+import json
+import sys
+from collections.abc import Mapping, Sequence
+
+from dcgmi_py.client import Client
+
+Row = tuple[str, Sequence[str]]  # A label, and the lines of its value.
+
+_noted: set[str] = set()
+
+
+def note(message: str) -> None:
+    """Tell the reader something once, away from what scripts parse."""
+    if message not in _noted:
+        _noted.add(message)
+        print(f"Note: {message}", file=sys.stderr)
+
+
+def note_simulation(client: Client) -> None:
+    if client.simulated:
+        note("this engine's GPUs are simulated.")
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(heading: tuple[str, str], sections: Sequence[Sequence[Row]]) -> None:
+    blocks = [
+        [(label if n == 0 else "", line) for label, lines in section for n, line in enumerate(lines or [""])]
+        for section in sections
+    ]
+    cells = [heading, *(cell for block in blocks for cell in block)]
+    left = max(len(label) for label, _ in cells)
+    right = max(71 - left, *(len(value) for _, value in cells))
+
+    def draw(block: Sequence[tuple[str, str]], rule: str) -> None:
+        for label, value in block:
+            print(f"| {label:<{left}} | {value:<{right}} |")
+        print(f"+{rule * (left + 2)}+{rule * (right + 2)}+")
+
+    draw([], "-")
+    draw([heading], "=")
+    for block in blocks:
+        draw(block, "-")
+
+
+def tree(rows: Sequence[Row]) -> dict[str, object]:
+    return {label: {"value": first} | ({"overflow": rest} if rest else {}) for label, (first, *rest) in rows}
+
+
+def print_tree(header: Sequence[str], body: Mapping[str, object]) -> None:
+    print_json({"body": body, "header": header})
+
+
+def in_lines(items: Sequence[str], per_line: int, separator: str = ", ") -> list[str]:
+    lines = [separator.join(items[start : start + per_line]) for start in range(0, len(items), per_line)]
+    return [line + separator.rstrip() for line in lines[:-1]] + lines[-1:]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def timestamp(seconds: float) -> str:
+    from datetime import datetime
+
+    return datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="milliseconds")

@@ -1,0 +1,127 @@
+"""HTTP to one engine, with a deadline on every wait. Proxies are never used."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from urllib.parse import urlencode
+
+from dcgmi_py import locations
+from dcgmi_py.errors import ClientError, Refused, Unreachable
+
+TYPE_CHECKING = False  # Importing `typing` would add a tenth to the time that a command takes.
+if TYPE_CHECKING:
+    from typing import Any
+
+CONNECT_S = 5
+STREAM_SILENCE_S = 15  # The engine says something every 5 s.
+
+
+class Transport:
+    def __init__(self, address: str, token: str | None, ca_file: str | None, timeout_s: float) -> None:
+        scheme, _, rest = address.rpartition("://")
+        if scheme not in ("", "tcp", "http", "https"):
+            raise ClientError(f"{scheme}:// is not supported: give HOST[:PORT], or https://HOST[:PORT] for TLS")
+        try:
+            host, self._port = locations.split_address(rest.removesuffix("/"), locations.API_PORT)
+            self._token = None if token is None else locations.checked_token(token, "the given token")
+        except ValueError as error:
+            raise ClientError(str(error)) from None
+        self._host = host or "localhost"
+        self._uses_tls = scheme == "https"
+        self._ca_file, self._timeout_s = ca_file, timeout_s
+        self.simulated: bool | None = None  # Known from the first answer on.
+
+    def request(self, method: str, path: str, body: object = None, extra_s: float = 0, **query: object) -> Any:
+        with self._exchange(method, path, body, query, self._timeout_s + extra_s) as response:
+            return json.loads(response.read() or "null")
+
+    def stream(self, path: str, **query: object) -> Generator[Any]:
+        """The data of each server-sent event. Closing the generator closes the connection."""
+        with self._exchange("GET", path, None, query, max(self._timeout_s, STREAM_SILENCE_S)) as response:
+            for line in response:
+                if line.startswith(b"data:"):
+                    yield json.loads(line.removeprefix(b"data:"))
+        raise Unreachable(f"the engine at {self._address} ended the stream: it is stopping")
+
+    @property
+    def _address(self) -> str:
+        return locations.join_address(self._host, self._port)
+
+    @contextmanager
+    def _exchange(
+        self, method: str, path: str, body: object, query: dict[str, object], timeout_s: float
+    ) -> Iterator[HTTPResponse]:
+        headers = {} if method == "GET" else {"Authorization": f"Bearer {self._token or self._local_token()}"}
+        if parameters := {name: value for name, value in query.items() if value is not None}:
+            path += "?" + urlencode(parameters, doseq=True, errors="replace")
+        connection = self._connection(min(CONNECT_S, timeout_s))
+        try:
+            connection.connect()
+            connection.sock.settimeout(timeout_s)
+            content = None if body is None else json.dumps(body)
+            connection.request(method, path, content, headers | {"Content-Type": "application/json"})
+            with connection.getresponse() as response:
+                self.simulated = response.getheader(locations.SIMULATED_HEADER) == "true"
+                if response.status >= 300:
+                    error = json.load(response)
+                    raise Refused(response.status, error["code"], error["message"])
+                yield response
+        except (OSError, HTTPException, ValueError, KeyError, TypeError) as error:
+            raise Unreachable(self._explain(error)) from error
+        finally:
+            connection.close()
+
+    def _connection(self, timeout_s: float) -> HTTPConnection:
+        if not self._uses_tls:
+            return HTTPConnection(self._host, self._port, timeout=timeout_s)
+        import ssl
+
+        try:
+            context = ssl.create_default_context(cafile=self._ca_file)
+        except OSError as error:
+            raise ClientError(f"cannot load the CA file {self._ca_file}: {error}") from None
+        return HTTPSConnection(self._host, self._port, timeout=timeout_s, context=context)
+
+    def _explain(self, error: Exception) -> str:
+        import ssl
+
+        if isinstance(error, ConnectionRefusedError):
+            return (
+                f"no engine is running at {self._address}: start one with `hostengine` "
+                "(`hostengine --simulate` needs no GPU), or name another with --host"
+            )
+        if isinstance(error, TimeoutError):
+            return f"the engine at {self._address} did not answer in time"
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return f"the certificate of {self._address} is not trusted ({error.verify_message}): see --ca-file"
+        if isinstance(error, OSError) and not isinstance(error, ConnectionError):
+            return f"cannot reach an engine at {self._address}: {error}"
+        if self.simulated is not None and isinstance(error, ConnectionError | HTTPException):
+            return f"the connection to the engine at {self._address} broke"
+        return (
+            f"what listens at {self._address} does not answer as a hostengine does: "
+            "it may be DCGM, the metrics port, or an engine that needs https://"
+        )
+
+    def _local_token(self) -> str:
+        """The token in the default state folder, which is never sent off this machine."""
+        advice = "set $DCGMI_TOKEN or give --token-file, with the token in the engine's state folder"
+        if not locations.is_loopback(self._host):
+            raise Refused(401, "unauthorized", f"a change on {self._address} needs its token: {advice}")
+        self.request("GET", "/v1/driver")  # Tells a simulated engine, which has its own token, from a real one.
+        path = os.path.join(locations.default_state_dir(bool(self.simulated)), "token")
+        if not self.simulated and not os.path.exists(path) and os.path.exists(locations.SYSTEM_STATE_DIR):
+            path = os.path.join(locations.SYSTEM_STATE_DIR, "token")
+        try:
+            return locations.read_token(path)
+        except PermissionError:
+            problem = f"only root can read {path}: use sudo, or"
+        except FileNotFoundError:
+            problem = f"there is none at {path}:"
+        except (OSError, ValueError) as error:
+            problem = f"{error}:"
+        raise Refused(401, "unauthorized", f"a change needs the engine's token, and {problem} {advice}")
