@@ -1,0 +1,3 @@
+from hostengine.main import main
+
+main()

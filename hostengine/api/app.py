@@ -1,0 +1,61 @@
+"""Puts the routes together, and gives every error the same shape."""
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
+
+from dcgmi_py import __version__, types
+from hostengine.api import events, groups, node, samples, watches
+from hostengine.api.guard import Guard, refusal_response
+from hostengine.core.errors import Code, Refusal, quoted
+from hostengine.engine import Engine
+
+
+def create_app(engine: Engine, token: str) -> ASGIApp:
+    app = FastAPI(
+        title="hostengine (simulated)" if engine.about.simulated else "hostengine",
+        version=__version__,
+        description="Reads are open. Every change needs the bearer token from the engine's state folder.",
+        docs_url=None,  # Those pages load scripts from another site.
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={"default": {"model": types.Error, "description": "A refusal"}},
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.engine = engine
+    for module in (node, groups, watches, samples, events):
+        app.include_router(module.router, prefix="/v1")
+
+    @app.exception_handler(Refusal)
+    async def refused(request: Request, refusal: Refusal) -> JSONResponse:
+        return refusal_response(refusal)
+
+    @app.exception_handler(RequestValidationError)
+    async def malformed(request: Request, error: RequestValidationError) -> JSONResponse:
+        return refusal_response(Refusal(Code.INVALID, _describe(error)))
+
+    @app.exception_handler(HTTPException)
+    async def unroutable(request: Request, error: HTTPException) -> JSONResponse:
+        if error.status_code == 400:
+            return refusal_response(Refusal(Code.INVALID, "the body is not JSON"))
+        message = f"there is no route {request.method} {quoted(request.url.path)}: see /openapi.json"
+        return JSONResponse(types.Error(code="unknown_route", message=message), error.status_code, error.headers)
+
+    @app.exception_handler(Exception)
+    async def failed(request: Request, error: Exception) -> JSONResponse:
+        return JSONResponse(types.Error(code="internal", message="the engine failed: see its log"), 500)
+
+    return Guard(app, token)
+
+
+def _describe(error: RequestValidationError) -> str:
+    problems = []
+    for problem in error.errors()[:3]:
+        if problem["type"] == "json_invalid":
+            return f"the body is not JSON: {problem['ctx']['error']} at character {problem['loc'][1]}"
+        place = ".".join(quoted(part).strip("'") for part in problem["loc"][1:]) or problem["loc"][0]
+        given = "" if problem["type"] in ("missing", "extra_forbidden") else f" (got {quoted(problem['input'])})"
+        problems.append(f"{place}: {problem['msg']}{given}")
+    return "; ".join(problems)

@@ -1,0 +1,41 @@
+"""What the routes take in."""
+
+from typing import Annotated, Any
+
+from fastapi import Depends, Request
+from fastapi.security import HTTPBearer
+from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema
+from pydantic_core import core_schema
+
+from hostengine.core import limits
+from hostengine.engine import Engine
+
+
+async def _engine(request: Request) -> Engine:
+    engine: Engine = request.app.state.engine
+    return engine
+
+
+TheEngine = Annotated[Engine, Depends(_engine)]
+
+# For the OpenAPI document alone: the guard checks the token of every change, so that no route can forget to.
+CHANGE: dict[str, Any] = {"dependencies": [Depends(HTTPBearer(auto_error=False))]}
+
+_ID_OR_NAME = core_schema.union_schema(
+    [core_schema.int_schema(strict=True), core_schema.str_schema(strict=True)],
+    custom_error_type="id_or_name",
+    custom_error_message="Input should be an id or a name",
+)
+Name = Annotated[int | str, GetPydanticSchema(lambda *_: _ID_OR_NAME)]
+Names = Annotated[list[Name], Field(max_length=limits.LIST_LENGTH)]
+SomeNames = Annotated[Names, Field(min_length=1)]
+Interval = Annotated[float, Field(ge=limits.MIN_INTERVAL_S, le=limits.MAX_INTERVAL_S, allow_inf_nan=False)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+
+def split_list(values: list[str] | None) -> list[str]:
+    """A list in a query may repeat the parameter, or use commas."""
+    return [part for value in values or () for part in value.split(",")]

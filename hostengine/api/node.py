@@ -1,0 +1,91 @@
+"""Routes for the node, the driver, the GPUs and the slots."""
+
+from fastapi import APIRouter
+
+from dcgmi_py import __version__, types
+from hostengine.api.inputs import CHANGE, TheEngine
+from hostengine.core import changes
+from hostengine.core.entities import find_gpu
+from hostengine.core.inventory import Gpu
+from hostengine.core.problems import missing_gpus
+
+router = APIRouter(tags=["node"])
+
+
+@router.get("/node")
+async def get_node(engine: TheEngine) -> types.Node:
+    """The engine, and the failures that belong to no single GPU."""
+    node = engine.node
+    return types.Node(
+        hostname=engine.about.hostname,
+        engine_version=__version__,
+        simulated=engine.about.simulated,
+        expected_gpus=node.expected_gpus,
+        missing_gpus=missing_gpus(node.problems),
+        problems=[types.Problem(kind=p.kind, message=p.message, pci_bus_id=p.bus_id) for p in node.problems],
+        storage_error=engine.keeper.error,
+        damaged_files=engine.keeper.database.set_aside,
+    )
+
+
+@router.get("/driver")
+async def get_driver(engine: TheEngine) -> types.Driver:
+    status = engine.node.supervisor.status
+    return types.Driver(state=status.state.value, version=status.version, reason=status.reason)
+
+
+@router.post("/driver/detach", **CHANGE)
+async def detach_driver(engine: TheEngine) -> types.Driver:
+    """Answers once nothing of the engine holds the driver. It stays detached until an attach or a reboot."""
+    await engine.detach()
+    return await get_driver(engine)
+
+
+@router.post("/driver/attach", **CHANGE)
+async def attach_driver(engine: TheEngine) -> types.Driver:
+    """Answers once every GPU has been tried. A failure leaves a detached driver detached."""
+    await engine.attach()
+    return await get_driver(engine)
+
+
+@router.get("/gpus")
+async def list_gpus(engine: TheEngine) -> list[types.Gpu]:
+    return [_view(gpu) for gpu in engine.node.inventory.gpus.values()]
+
+
+@router.get("/gpus/{gpu}")
+async def get_gpu(engine: TheEngine, gpu: str) -> types.Gpu:
+    """A GPU goes by id, UUID, bus id, `index:N` or `minor:N`."""
+    return _view(find_gpu(engine.node.inventory, gpu))
+
+
+@router.get("/slots")
+async def list_slots(engine: TheEngine) -> list[types.Slot]:
+    node = engine.node
+    gpus = sorted(node.inventory.gpus.values(), key=lambda gpu: (gpu.is_attached, gpu.reason != "replaced"))
+    ids = {gpu.binding.bus_id: gpu.id for gpu in gpus}
+    cards = node.host.cards
+    return [
+        types.Slot(pci_bus_id=bus_id, present=bus_id in cards, driver=cards.get(bus_id), id=ids.get(bus_id), uuid=uuid)
+        for bus_id, uuid in sorted(node.definitions.slots.items())
+    ]
+
+
+@router.delete("/slots/{pci_bus_id}", status_code=204, **CHANGE)
+async def forget_slot(engine: TheEngine, pci_bus_id: str) -> None:
+    """Acknowledges that a slot is empty on purpose."""
+    await engine.change(lambda node: changes.forget_slot(node, pci_bus_id))
+
+
+def _view(gpu: Gpu) -> types.Gpu:
+    current = gpu.identity if gpu.is_attached else None  # A detached GPU's numbers may be another's by now.
+    return types.Gpu(
+        id=gpu.id,
+        uuid=gpu.uuid,
+        pci_bus_id=gpu.binding.bus_id,
+        index=current.nvml_index if current else None,
+        minor=current.minor if current else None,
+        name=gpu.identity.name if gpu.identity else None,
+        state=gpu.state.value,
+        reason=gpu.reason,
+    )

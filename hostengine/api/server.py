@@ -1,0 +1,113 @@
+"""Serves an ASGI app on a socket, with bounds on what a slow, idle or stalled client can hold."""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.server import ServerState
+
+CONNECTIONS = 512
+PATIENCE_S = 10  # For a whole request to arrive, and for a client to read on.
+HEAD_BYTES = 64 * 1024
+KEEP_ALIVE_S = 75  # Over the usual scrape intervals.
+
+
+class Connection(HttpToolsProtocol):
+    """uvicorn alone waits for a request, and for a reader, without end."""
+
+    _deadline: asyncio.TimerHandle | None = None
+    _stall: asyncio.TimerHandle | None = None
+    _head_bytes: int | None = None  # None while no request head is arriving.
+
+    def __init__(self, by_age: dict["Connection", None], **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._by_age = by_age
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._by_age[self] = None
+        self._await_request()
+        if len(self._by_age) > CONNECTIONS:
+            # The oldest that is not being served makes way, so idle connections can keep nobody out.
+            next(other for other in self._by_age if other._is_idle).drop()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._by_age.pop(self, None)
+        for timer in (self._deadline, self._stall):
+            if timer:
+                timer.cancel()
+        super().connection_lost(exc)
+
+    def drop(self) -> None:
+        self._by_age.pop(self, None)
+        self.transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        self._await_request()
+        super().data_received(data)
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > HEAD_BYTES:
+                self.drop()
+
+    def on_message_begin(self) -> None:
+        self._head_bytes = 0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+            self._deadline = None
+        super().on_message_complete()
+
+    def pause_writing(self) -> None:
+        self._stall = self.loop.call_later(PATIENCE_S, self.drop)
+        super().pause_writing()
+
+    def resume_writing(self) -> None:
+        if self._stall:
+            self._stall.cancel()
+            self._stall = None
+        super().resume_writing()
+
+    @property
+    def _is_idle(self) -> bool:
+        return bool(self._deadline or self._stall) or self.cycle is None or self.cycle.response_complete
+
+    def _await_request(self) -> None:
+        self._deadline = self._deadline or self.loop.call_later(PATIENCE_S, self.drop)
+
+
+async def serve(
+    app: ASGIApp, listener: socket.socket, headers: Sequence[tuple[bytes, bytes]], tls: ssl.SSLContext | None = None
+) -> asyncio.Server:
+    """Start serving. uvicorn's own Server is left out: it takes over the signals, and wakes ten times a second."""
+    config = uvicorn.Config(
+        app,
+        interface="asgi3",
+        ws="none",
+        lifespan="off",
+        proxy_headers=False,
+        access_log=False,
+        log_config=None,
+        timeout_keep_alive=KEEP_ALIVE_S,
+    )
+    state = ServerState()
+    state.default_headers = list(headers)
+    return await asyncio.get_running_loop().create_server(
+        partial(Connection, {}, config=config, server_state=state, app_state={}),
+        sock=listener,
+        backlog=CONNECTIONS,
+        ssl=tls,
+        ssl_handshake_timeout=PATIENCE_S if tls else None,
+    )

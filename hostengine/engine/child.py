@@ -1,0 +1,84 @@
+"""The engine's end of one driver process."""
+
+import asyncio
+import logging
+import socket
+import subprocess
+import threading
+from collections.abc import Callable, Sequence
+from typing import cast
+
+from hostengine.core.messages import Message, Orders, frame, unframe
+
+log = logging.getLogger(__name__)
+
+
+class Child:
+    """Nothing here waits for the process, which may be stopped, or stuck in the kernel."""
+
+    def __init__(self, command: Sequence[str], hear: Callable[[Message], None], exited: Callable[[int], None]) -> None:
+        self._hear, self._exited = hear, exited
+        self._loop = asyncio.get_running_loop()
+        self._received, self._unsent = bytearray(), bytearray()
+        self._orders: Orders = {}
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            # Its own session keeps the terminal's Ctrl-C for the engine.
+            self._process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
+        self._socket.setblocking(False)
+        self._loop.add_reader(self._socket.fileno(), self._read)
+        threading.Thread(target=self._wait, daemon=True).start()
+
+    def order(self, orders: Orders) -> None:
+        if orders != self._orders:
+            self._orders = orders
+            self._unsent += frame(orders)
+            self._loop.add_writer(self._socket.fileno(), self._write)
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def _write(self) -> None:
+        try:
+            del self._unsent[: self._socket.send(self._unsent)]
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            self._unsent.clear()
+        if not self._unsent:
+            self._loop.remove_writer(self._socket.fileno())
+
+    def _read(self) -> bool:
+        """Pass on what has arrived. Returns whether there may be more."""
+        try:
+            data = self._socket.recv(1 << 16)
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            data = b""
+        if not data:
+            self._loop.remove_reader(self._socket.fileno())
+            return False
+        self._received += data
+        try:
+            messages = unframe(self._received)
+        except Exception:
+            log.exception("cannot understand the driver process: restart the engine if its package was upgraded")
+            self._received.clear()
+            self.kill()
+            return False
+        for message in messages:
+            self._hear(cast(Message, message))
+        return True
+
+    def _wait(self) -> None:
+        # This returns only when every thread has left the kernel, and so every device file is closed.
+        self._loop.call_soon_threadsafe(self._finish, self._process.wait())
+
+    def _finish(self, code: int) -> None:
+        while self._read():  # Its last words tell which GPU it was on.
+            pass
+        self._loop.remove_reader(self._socket.fileno())
+        self._loop.remove_writer(self._socket.fileno())
+        self._socket.close()
+        self._exited(code)

@@ -1,0 +1,36 @@
+"""The newest events, numbered without gaps."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Iterable
+from itertools import islice
+
+from dcgmi_py.types import Event
+from hostengine.core import limits
+from hostengine.core.states import Notice
+
+log = logging.getLogger(__name__)
+
+_ALARMING = ("_lost", "_hung", "_crashed", "_damaged", "_waiting", "_problem", "xid")
+
+
+class Journal:
+    def __init__(self, stored: Iterable[Event]) -> None:
+        self._events = deque(stored, maxlen=limits.EVENTS)
+
+    @property
+    def last_seq(self) -> int:
+        return self._events[-1]["seq"] if self._events else 0
+
+    def record(self, notice: Notice) -> None:
+        kind, message, gpu, uuid, data = notice
+        seq = self.last_seq + 1
+        self._events.append(
+            Event(seq=seq, time=time.time(), kind=kind, gpu=gpu, uuid=uuid, message=message, data={**data})
+        )
+        log.log(logging.WARNING if kind.endswith(_ALARMING) else logging.INFO, "%s", message)
+
+    def since(self, seq: int) -> list[Event]:
+        newer = min(max(0, self.last_seq - seq), len(self._events))
+        return list(islice(reversed(self._events), newer))[::-1]

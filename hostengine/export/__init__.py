@@ -1,0 +1,1 @@
+"""The metrics port: Prometheus text from the cache, and the two probes."""

@@ -1,0 +1,16 @@
+"""Prometheus's text format. prometheus-client would add `_total` to dcgm-exporter's counters."""
+
+from collections.abc import Iterable
+
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
+
+
+def labels(**pairs: object) -> str:
+    """Labels without their braces. One whose value is None is left out."""
+    return ",".join(f'{name}="{str(value).translate(_ESCAPES)}"' for name, value in pairs.items() if value is not None)
+
+
+def family(name: str, kind: str, help: str, samples: Iterable[tuple[str, float]]) -> str:
+    """A metric's lines, from each series' labels and value. A metric with no series has none."""
+    lines = "".join(f"{name}{{{text}}} {value}\n" if text else f"{name} {value}\n" for text, value in samples)
+    return lines and f"# HELP {name} {help}\n# TYPE {name} {kind}\n{lines}"

@@ -1,0 +1,1 @@
+"""A simulated machine. It replaces libnvidia-ml and the sysfs tree, and all the rest runs as it does on a real one."""

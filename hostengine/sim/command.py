@@ -1,0 +1,122 @@
+"""`hostengine-sim`: does to the simulated machine what operators, jobs and faults do to a real one."""
+
+import argparse
+import re
+import signal
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from dcgmi_py.locations import default_state_dir
+from hostengine.sim.machine import CURRENT, Machine, SimulationError
+from hostengine.sim.presets import MODELS
+from hostengine.sim.world import WORLD
+
+UNBIND_S = 60
+
+Arguments = argparse.Namespace
+
+
+def main() -> None:
+    arguments = _parser().parse_args()
+    root = Path(getattr(arguments, "state_dir", default_state_dir(simulated=True)), CURRENT)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        if not (root / WORLD).exists():
+            raise SimulationError(f"there is no simulated machine in {root.parent}: start `hostengine --simulate`")
+        print(f"simulated: {arguments.run(Machine(root.resolve()), arguments) or 'done'}")
+    except (SimulationError, OSError) as error:
+        sys.exit(f"hostengine-sim: {error}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    common = argparse.ArgumentParser(add_help=False)
+    common.add_argument("--state-dir", metavar="DIR", default=argparse.SUPPRESS, help="as given to the engine")
+    parser = argparse.ArgumentParser(
+        prog="hostengine-sim", description="Changes the machine of `hostengine --simulate`.", parents=[common]
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, help: str, run: Callable[[Machine, Arguments], str | None]) -> argparse.ArgumentParser:
+        verb, *operands = name.split()
+        command = commands.add_parser(verb, help=help, description=help, parents=[common])
+        command.set_defaults(run=run)
+        for operand in operands:
+            command.add_argument(operand.lower(), metavar=operand, type=_OPERANDS[operand])
+        return command
+
+    add("status", "list the driver and the cards, with their slots", _status)
+    add("unbind SLOT", "unbind a card, waiting for its holders", _unbind)
+    bind = add("bind SLOT", "bind a card to a driver", lambda m, a: m.bind(a.slot, a.driver))
+    bind.add_argument("--driver", choices=["nvidia", "vfio-pci"], default="nvidia")
+    plug = add("add", "plug a new card into the first free slot", _add)
+    plug.add_argument("--slot", type=_whole_number, help="use this slot")
+    plug.add_argument("--model", choices=MODELS, help="default: that of the first card")
+    add("remove SLOT", "unbind a card and pull it out", lambda m, a: m.remove(a.slot, UNBIND_S))
+    add("lose SLOT", "make every call on a GPU fail", lambda m, a: m.set_fault(a.slot, "lost"))
+    add("hang SLOT", "make every call on a GPU block", lambda m, a: m.set_fault(a.slot, "hang"))
+    add("crash SLOT", "make every call on a GPU crash its caller", lambda m, a: m.set_fault(a.slot, "crash"))
+    add("heal SLOT", "undo lose, hang or crash", lambda m, a: m.set_fault(a.slot, None))
+    add("xid SLOT CODE", "raise an XID", lambda m, a: m.raise_xid(a.slot, a.code))
+    add("job SLOT", "hold a GPU open until Ctrl-C", _job)
+    add("init SECONDS", "make nvmlInit take this long, or `hang`", lambda m, a: m.set_init_time(a.seconds))
+    add("upgrade VERSION", "unload the module, install this driver and load it", lambda m, a: m.upgrade(a.version))
+    add("install VERSION", "replace the library, and leave the loaded module", lambda m, a: m.install(a.version))
+    add("uninstall", "remove the library", lambda m, a: m.install(None))
+    add("unload", "unload the module, as rmmod does", lambda m, a: m.unload())
+    add("load", "load the installed module, as modprobe does", lambda m, a: m.load())
+    return parser
+
+
+def _status(machine: Machine, arguments: Arguments) -> str:
+    world = machine.world
+    lines = [f"library {world.library or 'not installed'}, module {world.module or 'not loaded'}"]
+    for card in world.cards:
+        state = "leaving" if card.leaving else "not with nvidia" if card.minor is None else card.fault or "ok"
+        lines.append(f"slot {card.slot:<2}  {card.address}  {card.uuid}  {card.model:<7}  {state}")
+    return "\n".join(lines)
+
+
+def _unbind(machine: Machine, arguments: Arguments) -> str:
+    start = time.monotonic()
+    machine.unbind(arguments.slot, UNBIND_S)
+    return f"slot {arguments.slot} is unbound, after {time.monotonic() - start:.1f} s"
+
+
+def _add(machine: Machine, arguments: Arguments) -> str:
+    model = arguments.model or next((card.model for card in machine.world.cards), next(iter(MODELS)))
+    card = machine.add(model, arguments.slot)
+    return f"{card.uuid} is in slot {card.slot}"
+
+
+def _job(machine: Machine, arguments: Arguments) -> None:
+    with machine.job(arguments.slot):
+        print(f"simulated: holding slot {arguments.slot} until Ctrl-C", flush=True)
+        signal.pause()
+
+
+def _matching(pattern: str, what: str, text: str) -> str:
+    if not re.fullmatch(pattern, text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not {what}")
+    return text
+
+
+def _whole_number(text: str) -> int:
+    return int(_matching(r"[0-9]{1,4}", "a whole number from 0 to 9999", text))
+
+
+def _seconds(text: str) -> float | None:
+    return None if text == "hang" else float(_matching(r"[0-9]{1,4}(\.[0-9]+)?", "a number of seconds or `hang`", text))
+
+
+def _version(text: str) -> str:
+    return _matching(r"[0-9]{3}(\.[0-9]{1,3}){0,2}", "a driver version such as 595.45.04", text)
+
+
+_OPERANDS: dict[str, Callable[[str], object]] = {
+    "SLOT": _whole_number,
+    "CODE": _whole_number,
+    "SECONDS": _seconds,
+    "VERSION": _version,
+}

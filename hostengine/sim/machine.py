@@ -1,0 +1,248 @@
+"""The simulated kernel: changes the world and its sysfs tree, in the order that Linux and the driver do.
+
+A process holds a device by keeping a shared flock on its node, so that its death lets go as it would for real.
+"""
+
+import fcntl
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+from hostengine.sim.presets import MODELS, PRESETS
+from hostengine.sim.world import CONTROL_NODE, WORLD, Card, World
+
+CURRENT = "simulated/current"
+MAX_SLOTS = 32
+MAX_XIDS = 1000
+RECHECK_S = 0.5  # As the driver's own.
+
+
+class SimulationError(Exception):
+    pass
+
+
+def prepare(state_dir: Path, preset: str) -> tuple[Path, Path]:
+    """The preset's own folder and its host root. Like a real machine, it is as the last engine left it."""
+    folder, link = state_dir / "simulated" / preset, state_dir / CURRENT
+    root, draft = folder / "host", folder / "draft"
+    try:
+        if not (root / WORLD).exists():
+            shutil.rmtree(draft, ignore_errors=True)
+            Machine.build(draft, PRESETS[preset])
+            draft.rename(root)
+        link.unlink(missing_ok=True)
+        link.symlink_to(f"{preset}/host")
+    except OSError as error:
+        raise SimulationError(f"cannot set up the simulated machine in {folder}: {error}") from None
+    return folder, root
+
+
+class Machine:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    @classmethod
+    def build(cls, root: Path, models: list[str]) -> "Machine":
+        machine = cls(root)
+        machine._write(CONTROL_NODE, "")
+        machine.set_boot_id()
+        World().save(root)
+        for model in models:
+            machine.add(model)
+        machine.load()
+        return machine
+
+    @property
+    def world(self) -> World:
+        return World.load(self.root)
+
+    def set_boot_id(self) -> None:
+        self._write("proc/sys/kernel/random/boot_id", str(uuid.uuid4()))
+
+    def add(self, model: str, slot: int | None = None) -> Card:
+        """Plug in a new card. The driver binds it, if it is loaded."""
+        with self._changing() as world:
+            taken = {card.slot for card in world.cards}
+            slot = next(n for n in count() if n not in taken) if slot is None else slot
+            if slot in taken or not 0 <= slot < MAX_SLOTS:
+                raise SimulationError(f"slot {slot} is not free: there are slots 0 to {MAX_SLOTS - 1}")
+            card = Card(slot, f"GPU-{uuid.uuid4()}", model)
+            world.cards = sorted([*world.cards, card], key=lambda other: other.slot)
+            for name, value in (("vendor", 0x10DE), ("device", MODELS[model].device_id)):
+                self._write(f"{_device(card)}/{name}", f"{value:#06x}")
+            self._write(f"{_device(card)}/class", "0x030200")
+            if world.module:
+                self._bind(world, card)
+            return card
+
+    def remove(self, slot: int, timeout_s: float) -> None:
+        if _card(self.world, slot).minor is not None:
+            self.unbind(slot, timeout_s)
+        with self._changing() as world:
+            world.cards.remove(card := _card(world, slot))
+            (self.root / _device(card)).rename(self.root / "removed")
+            shutil.rmtree(self.root / "removed")
+
+    def bind(self, slot: int, driver: str = "nvidia") -> None:
+        with self._changing() as world:
+            card = _card(world, slot)
+            if card.minor is not None or (self.root / _device(card) / "driver").is_symlink():
+                raise SimulationError(f"slot {slot} has a driver, or is still being unbound: unbind it first")
+            if driver != "nvidia":
+                (self.root / _device(card) / "driver").symlink_to(f"../../drivers/{driver}")
+            elif world.module:
+                self._bind(world, card)
+            else:
+                raise SimulationError("the nvidia module is not loaded")
+
+    def unbind(self, slot: int, timeout_s: float) -> None:
+        """Wait until nothing holds the card. After a timeout it stays half unbound, and this can be called again."""
+        with self._changing() as world:
+            card = _card(world, slot)
+            if card.minor is None and not (self.root / _device(card) / "driver").is_symlink():
+                raise SimulationError(f"slot {slot} has no driver")
+            self._unlink(card)
+        deadline = time.monotonic() + timeout_s
+        while True:
+            with self._changing() as world:
+                card = _card(world, slot)
+                if not card.leaving or not self.is_held(card.node):
+                    self._drop(card)
+                    return
+            if time.monotonic() > deadline:
+                raise SimulationError(f"slot {slot} is still held after {timeout_s:g} s: unbind again to wait on")
+            time.sleep(RECHECK_S)
+
+    def load(self) -> None:
+        with self._changing() as world:
+            if world.module or not world.library:
+                raise SimulationError("the module is already loaded" if world.module else "no driver is installed")
+            self._write("sys/module/nvidia/initstate", "coming")
+            self._write("sys/module/nvidia/version", world.library)
+            world.module, world.loaded_at = world.library, time.time()
+            for card in world.cards:
+                if not (self.root / _device(card) / "driver").is_symlink():
+                    self._bind(world, card)
+            self._write("sys/module/nvidia/initstate", "live")
+
+    def unload(self) -> None:
+        with self._changing() as world:
+            if not world.module:
+                raise SimulationError("the module is not loaded")
+            if self.is_held(CONTROL_NODE):
+                raise SimulationError("module nvidia is in use: end any job, and run `dcgmi_py set --detach-driver`")
+            self._write("sys/module/nvidia/initstate", "going")
+            world.module = None
+            for card in world.cards:
+                if card.minor is not None:
+                    self._unlink(card)
+                    self._drop(card)
+            shutil.rmtree(self.root / "sys/module/nvidia")
+
+    def install(self, version: str | None) -> None:
+        with self._changing() as world:
+            world.library = version
+
+    def upgrade(self, version: str) -> None:
+        if self.world.module:
+            self.unload()
+        self.install(version)
+        self.load()
+
+    def set_init_time(self, seconds: float | None) -> None:
+        with self._changing() as world:
+            world.init_s = seconds
+
+    def set_fault(self, slot: int, fault: str | None) -> None:
+        with self._changing() as world:
+            _bound_card(world, slot).fault = fault
+
+    def raise_xid(self, slot: int, code: int) -> None:
+        with self._changing() as world:
+            world.xids_raised += 1
+            world.xids = [*world.xids, (world.xids_raised, _bound_card(world, slot).uuid, code)][-MAX_XIDS:]
+
+    @contextmanager
+    def job(self, slot: int) -> Iterator[None]:
+        """Hold a GPU open, as a CUDA program does."""
+        with open(self.root / CONTROL_NODE) as control, open(self.root / _bound_card(self.world, slot).node) as node:
+            fcntl.flock(control, fcntl.LOCK_SH)
+            fcntl.flock(node, fcntl.LOCK_SH)
+            yield
+
+    def is_held(self, node: str = CONTROL_NODE) -> bool:
+        with open(self.root / node) as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+            return False
+
+    @contextmanager
+    def _changing(self) -> Iterator[World]:
+        with open(self.root / "world.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            world = self.world
+            yield world
+            world.save(self.root)
+
+    def _bind(self, world: World, card: Card) -> None:
+        card.minor = next(n for n in count() if n not in {other.minor for other in world.cards})
+        card.fault = None
+        world.links_made += 1
+        self._write(card.node, "", replace=False)
+        world.save(self.root)  # NVML knows of the card before sysfs shows it.
+        link, keepsake = self.root / _link(card), self.root / f"links/{world.links_made}"
+        for path in (link, keepsake):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(f"../../devices/{card.address}")
+        os.link(link, keepsake, follow_symlinks=False)  # Unlike sysfs, a disk would use the inode again.
+        (self.root / _device(card) / "driver").symlink_to("../../drivers/nvidia")
+        self._write(f"{_proc(card)}/information", f"GPU UUID: \t {card.uuid}\nDevice Minor: \t {card.minor}")
+
+    def _unlink(self, card: Card) -> None:
+        card.leaving = card.minor is not None
+        (self.root / _link(card)).unlink(missing_ok=True)
+        (self.root / _device(card) / "driver").unlink(missing_ok=True)
+
+    def _drop(self, card: Card) -> None:
+        if card.leaving:
+            card.minor, card.leaving = None, False
+            shutil.rmtree(self.root / _proc(card))
+
+    def _write(self, name: str, text: str, replace: bool = True) -> None:
+        path, draft = self.root / name, self.root / "file.new"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if replace or not path.exists():
+            draft.write_text(f"{text}\n")
+            draft.replace(path)
+
+
+def _card(world: World, slot: int) -> Card:
+    for card in world.cards:
+        if card.slot == slot:
+            return card
+    raise SimulationError(f"there is no card in slot {slot}: `hostengine-sim status` lists them")
+
+
+def _bound_card(world: World, slot: int) -> Card:
+    if (card := _card(world, slot)).minor is None:
+        raise SimulationError(f"the card in slot {slot} is not bound to nvidia")
+    return card
+
+
+def _device(card: Card) -> str:
+    return f"sys/bus/pci/devices/{card.address}"
+
+
+def _link(card: Card) -> str:
+    return f"sys/bus/pci/drivers/nvidia/{card.address}"
+
+
+def _proc(card: Card) -> str:
+    return f"proc/driver/nvidia/gpus/{card.address}"

@@ -1,0 +1,54 @@
+"""The simulated machine's state: one JSON file, which its commands replace and its NVML reads."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from hostengine.sim.presets import DEFAULT_DRIVER
+
+WORLD = "world.json"
+CONTROL_NODE = "dev/nvidiactl"
+
+
+@dataclass
+class Card:
+    slot: int
+    uuid: str
+    model: str
+    minor: int | None = None  # Set while the nvidia driver has it, which includes a waiting unbind.
+    leaving: bool = False
+    fault: str | None = None  # lost, hang or crash.
+
+    @property
+    def bus(self) -> int:
+        return 0x18 + 7 * self.slot
+
+    @property
+    def address(self) -> str:
+        return f"0000:{self.bus:02x}:00.0"
+
+    @property
+    def node(self) -> str:
+        return f"dev/nvidia{self.minor}"
+
+
+@dataclass
+class World:
+    library: str | None = DEFAULT_DRIVER  # The installed version.
+    module: str | None = None  # The loaded version.
+    loaded_at: float = 0
+    init_s: float | None = 0  # How long nvmlInit takes. With None it hangs.
+    links_made: int = 0
+    xids_raised: int = 0
+    xids: list[tuple[int, str, int]] = field(default_factory=list)  # The newest: number, UUID and code.
+    cards: list[Card] = field(default_factory=list)
+
+    @classmethod
+    def load(cls, root: Path) -> "World":
+        stored = json.loads((root / WORLD).read_text())
+        return cls(**stored | {"cards": [Card(**card) for card in stored["cards"]]})
+
+    def save(self, root: Path) -> None:
+        draft = root / f"{WORLD}.new"
+        draft.write_text(json.dumps(asdict(self)))
+        draft.replace(root / WORLD)
