@@ -30,8 +30,9 @@ class Transport:
             self._token = None if token is None else locations.checked_token(token, "the given token")
         except ValueError as error:
             raise ClientError(str(error)) from None
-        self._host = host or "localhost"
         self._uses_tls = scheme == "https"
+        # By name, ::1 would be tried first, where any user could be listening for the token.
+        self._host = "127.0.0.1" if not host or (host.lower() == "localhost" and not self._uses_tls) else host
         self._ca_file, self._timeout_s = ca_file, timeout_s
         self.simulated: bool | None = None  # Known from the first answer on.
 
@@ -58,11 +59,11 @@ class Transport:
         headers = {} if method == "GET" else {"Authorization": f"Bearer {self._token or self._local_token()}"}
         if parameters := {name: value for name, value in query.items() if value is not None}:
             path += "?" + urlencode(parameters, doseq=True, errors="replace")
+        content = None if body is None else json.dumps(body, default=list)
         connection = self._connection(min(CONNECT_S, timeout_s))
         try:
             connection.connect()
             connection.sock.settimeout(timeout_s)
-            content = None if body is None else json.dumps(body)
             connection.request(method, path, content, headers | {"Content-Type": "application/json"})
             with connection.getresponse() as response:
                 self.simulated = response.getheader(locations.SIMULATED_HEADER) == "true"

@@ -87,7 +87,12 @@ def _create_engine(options: Options) -> Engine:
     elif os.geteuid():
         log.info("not running as root: a field that needs root has the reason no_permission")
     about = About(os.environ.get("NODE_NAME") or socket.gethostname(), time.time(), bool(options.simulate))
-    return Engine(about, Database(folder), Sysfs(root), driver, options.expect_gpus)
+    sysfs = Sysfs(root)
+    try:
+        sysfs.poll()
+    except OSError as error:
+        raise StartError(f"cannot read the host's sys/ and proc/: {error}") from None
+    return Engine(about, Database(folder), sysfs, driver, options.expect_gpus)
 
 
 def _listen(address: Address, flag: str) -> socket.socket:

@@ -18,35 +18,39 @@ FRESH_INTERVALS = 3
 class History:
     """Numeric samples, oldest first, in two flat arrays: 16 bytes each."""
 
-    __slots__ = ("capacity", "retention", "times", "values")
+    __slots__ = ("_is_of_events", "capacity", "retention", "times", "values")
 
     def __init__(self, field: Field) -> None:
         self.times = array("d")
         self.values: array[int] | array[float] = array("q") if field.type == "int" else array("d")
         self.retention = Retention(inf, 0)
         self.capacity = 0
+        self._is_of_events = field.kind is Kind.EVENT
 
     def keep(self, retention: Retention, capacity: int) -> None:
         self.retention, self.capacity = retention, capacity
-        self._trim(slack=0)
+        self._trim(slack_s=0)
 
     def is_due(self, time: float) -> bool:
         """Another reader may have the field read faster: the history takes one sample in each of its intervals."""
         interval = self.retention.interval_s
-        return not self.times or time // interval > self.times[-1] // interval
+        return self._is_of_events or not self.times or time // interval > self.times[-1] // interval
 
     def append(self, time: float, value: float) -> None:
         self.times.append(time)
         self.values.append(value)  # type: ignore[arg-type]  # Field.convert gives the array's type.
-        self._trim(slack=self.capacity // 32)  # In batches, as each one moves the whole array.
+        self._trim(slack_s=self.retention.max_age_s / 32)  # In batches, as each one moves the whole array.
+        if self._is_of_events and len(self.times) > self.capacity:
+            del self.times[0], self.values[0]
 
     def after(self, time: float, now: float, limit: int) -> list[tuple[float, Value]]:
         start = max(bisect_right(self.times, time), bisect_left(self.times, now - self.retention.max_age_s))
         return list(zip(self.times[start : start + limit], self.values[start : start + limit], strict=True))
 
-    def _trim(self, slack: int) -> None:
-        if (excess := len(self.times) - self.capacity) > slack:
-            del self.times[:excess], self.values[:excess]
+    def _trim(self, slack_s: float) -> None:
+        if self.times and self.times[0] < (oldest := self.times[-1] - self.retention.max_age_s) - slack_s:
+            expired = bisect_left(self.times, oldest)
+            del self.times[:expired], self.values[:expired]
 
 
 class Series:
@@ -74,9 +78,8 @@ class Series:
         self.time, self.value = time, value
         # A reason stands until the next reading, which never comes for a field that the GPU lacks.
         self.expires = inf if isinstance(value, Missing) else time + self.fresh_s
-        history = self.history
-        if history and not isinstance(value, str) and (self.field.kind is Kind.EVENT or history.is_due(time)):
-            history.append(time, value)
+        if self.history and not isinstance(value, str) and self.history.is_due(time):
+            self.history.append(time, value)
 
     def latest(self, now: float) -> Value:
         return self.value if now < self.expires else Missing.STALE
@@ -125,6 +128,12 @@ class Cache:
     @property
     def history_bytes(self) -> int:
         return SAMPLE_BYTES * sum(len(series.history.times) for series in self._all() if series.history)
+
+    @property
+    def surplus_bytes(self) -> int:
+        """What faster watches, since deleted, have left in histories that a slower watch still keeps."""
+        histories = (series.history for series in self._all() if series.history)
+        return SAMPLE_BYTES * sum(max(0, len(history.times) - history.capacity) for history in histories)
 
     def _all(self) -> Iterator[Series]:
         return (series for fields in self._series.values() for series in fields.values())

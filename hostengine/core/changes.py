@@ -149,10 +149,11 @@ def _require_room(existing: Sized, limit: int, what: str) -> None:
 
 def _within_budget(node: Node, new: Definitions) -> Definitions:
     before, after = (history_bytes(plan_histories(d, node.uuids).values()) for d in (node.definitions, new))
-    if after > max(before, limits.HISTORY_BYTES):
+    total = after + node.cache.surplus_bytes
+    if after > before and total > limits.HISTORY_BYTES:
         raise Refusal(
             Code.LIMIT,
-            f"history would take {after / 2**20:.0f} MiB, over the budget of {limits.HISTORY_BYTES // 2**20} MiB: "
+            f"history would take {total / 2**20:.0f} MiB, over the budget of {limits.HISTORY_BYTES // 2**20} MiB: "
             "use a longer interval_s, a shorter max_age_s, or fewer fields or GPUs",
         )
     return new

@@ -29,7 +29,8 @@ def find_problems(host: Host, definitions: Definitions, driver: DriverStatus, ex
         problems.append(Problem("too_few_gpus", message, missing=expected_gpus - bound))
     is_loading = driver == STARTING or host.module_state in ("coming", "going")
     if host.bound and driver.state in (DriverState.WAITING, DriverState.HUNG) and not is_loading:
-        problems.append(Problem("driver_unusable", f"GPUs are bound, but the driver cannot attach: {driver.reason}"))
+        message = f"GPUs are bound, but the driver is {driver.state}: {driver.reason}"
+        problems.append(Problem("driver_unusable", message))
     return problems
 
 

@@ -57,6 +57,7 @@ class Session:
     version: str | None = None  # Set once nvmlInit has returned.
     settled_at: float | None = None  # When every card had a verdict.
     stopped_at: float | None = None  # When the engine was told to kill it.
+    is_superseded: bool = False  # A card has passed its trial, and only a new process gets a good handle to it.
 
     def stop(self, now: float) -> None:
         if self.stopped_at is None:

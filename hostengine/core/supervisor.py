@@ -142,7 +142,8 @@ class Supervisor:
         if not self.main and now >= self._start_at and not resting:
             self.starts += 1
             self.main = Session(self._host, now, now, [b for b, card in self.cards.items() if not card.sick])
-        if self.main and self.main.version and self.main.stopped_at is None and not self.trial:
+        main = self.main
+        if main and main.version and main.stopped_at is None and not main.is_superseded and not self.trial:
             self._start_trial(now)
 
     def _start_trial(self, now: float) -> None:
@@ -179,7 +180,7 @@ class Supervisor:
             return False  # Arrivals wait until it has reported, so that a run of them starves no sibling.
         if host.init_would_block_unbind:
             return now - session.settled_at > SPELL_TAIL_S
-        return (then.bound, then.leaving) != (host.bound, host.leaving)
+        return (then.bound, then.leaving) != (host.bound, host.leaving) or (session.is_superseded and not self.trial)
 
     def _admit(self, session: Session) -> None:
         """Let the process open its cards: all at once, but suspects one at a time."""
@@ -196,10 +197,8 @@ class Supervisor:
         session.settled_at = now
         if session is self.main:
             self._outcome = DriverStatus(DriverState.ATTACHED, version=session.version)
-        elif all(self.cards[binding].sick for binding in session.admitted.values()):
-            session.stop(now)
         else:
-            self._stop_all(now)  # Only a new main session has a good handle to the card that passed.
+            session.stop(now)
 
     def _pass(self, session: Session, binding: Binding, now: float) -> None:
         session.awaited.discard(binding)
@@ -209,6 +208,8 @@ class Supervisor:
                 card.find(GpuState.OK)
                 if now - session.started_at > STEADY_S:
                     card.failures = 0
+            elif self.main:
+                self.main.is_superseded = True
 
     def _condemn(self, session: Session, binding: Binding, state: GpuState, reason: str, now: float) -> None:
         session.awaited.discard(binding)

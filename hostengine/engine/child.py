@@ -6,6 +6,7 @@ import socket
 import subprocess
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import cast
 
 from hostengine.core.messages import Message, Orders, frame, unframe
@@ -30,23 +31,16 @@ class Child:
         threading.Thread(target=self._wait, daemon=True).start()
 
     def order(self, orders: Orders) -> None:
+        """Called at every step, so what does not fit into the socket now goes at the next one."""
         if orders != self._orders:
             self._orders = orders
             self._unsent += frame(orders)
-            self._loop.add_writer(self._socket.fileno(), self._write)
+        if self._unsent:
+            with suppress(BlockingIOError, ConnectionError):
+                del self._unsent[: self._socket.send(self._unsent)]
 
     def kill(self) -> None:
         self._process.kill()
-
-    def _write(self) -> None:
-        try:
-            del self._unsent[: self._socket.send(self._unsent)]
-        except BlockingIOError:
-            return
-        except ConnectionError:
-            self._unsent.clear()
-        if not self._unsent:
-            self._loop.remove_writer(self._socket.fileno())
 
     def _read(self) -> bool:
         """Pass on what has arrived. Returns whether there may be more."""
@@ -79,6 +73,5 @@ class Child:
         while self._read():  # Its last words tell which GPU it was on.
             pass
         self._loop.remove_reader(self._socket.fileno())
-        self._loop.remove_writer(self._socket.fileno())
         self._socket.close()
         self._exited(code)

@@ -4,10 +4,12 @@ import asyncio
 import logging
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 
 log = logging.getLogger(__name__)
 
 MAX_BURST = 256
+SOL_NETLINK, NETLINK_NO_ENOBUFS = 270, 5
 
 
 def follow_uevents(wake: Callable[[], None]) -> None:
@@ -20,19 +22,18 @@ def follow_uevents(wake: Callable[[], None]) -> None:
         monitor.filter_by("pci")
         monitor.filter_by("module")
         monitor.start()
+        # Lost events do no harm, but the error that reports them would end the listening.
+        with socket.fromfd(monitor.fileno(), socket.AF_NETLINK, socket.SOCK_RAW) as twin:
+            twin.setsockopt(SOL_NETLINK, NETLINK_NO_ENOBUFS, 1)
     except (ImportError, OSError) as error:
         log.info("no uevents here (%s): polling alone", error)
         return
 
     def drain() -> None:
-        try:
+        with suppress(OSError):
             for _ in range(MAX_BURST):
                 if monitor.poll(timeout=0) is None:
                     break
-        except OSError:
-            # After an overflow every poll fails, until the socket's error has been read.
-            with socket.fromfd(monitor.fileno(), socket.AF_NETLINK, socket.SOCK_RAW) as twin:
-                twin.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         wake()
 
     asyncio.get_running_loop().add_reader(monitor.fileno(), drain)

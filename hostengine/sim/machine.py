@@ -6,6 +6,7 @@ A process holds a device by keeping a shared flock on its node, so that its deat
 import fcntl
 import os
 import shutil
+import threading
 import time
 import uuid
 from collections.abc import Iterator
@@ -112,7 +113,7 @@ class Machine:
             with self._changing() as world:
                 card = _card(world, slot)
                 if not card.leaving or not self.is_held(card.node):
-                    self._drop(card)
+                    self._drop(world, card)
                     return
             if time.monotonic() > deadline:
                 raise SimulationError(f"slot {slot} is still held after {timeout_s:g} s: unbind again to wait on")
@@ -128,7 +129,7 @@ class Machine:
             for card in world.cards:
                 if not (self.root / _device(card) / "driver").is_symlink():
                     self._bind(world, card)
-            self._write("sys/module/nvidia/initstate", "live")
+        self._write("sys/module/nvidia/initstate", "live")
 
     def unload(self) -> None:
         with self._changing() as world:
@@ -141,7 +142,7 @@ class Machine:
             for card in world.cards:
                 if card.minor is not None:
                     self._unlink(card)
-                    self._drop(card)
+                    self._drop(world, card)
             shutil.rmtree(self.root / "sys/module/nvidia")
 
     def install(self, version: str | None) -> None:
@@ -210,13 +211,14 @@ class Machine:
         (self.root / _link(card)).unlink(missing_ok=True)
         (self.root / _device(card) / "driver").unlink(missing_ok=True)
 
-    def _drop(self, card: Card) -> None:
+    def _drop(self, world: World, card: Card) -> None:
         if card.leaving:
             card.minor, card.leaving = None, False
+            world.save(self.root)
             shutil.rmtree(self.root / _proc(card))
 
     def _write(self, name: str, text: str, replace: bool = True) -> None:
-        path, draft = self.root / name, self.root / "file.new"
+        path, draft = self.root / name, self.root / f"draft-{threading.get_native_id()}"
         path.parent.mkdir(parents=True, exist_ok=True)
         if replace or not path.exists():
             draft.write_text(f"{text}\n")

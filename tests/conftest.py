@@ -1,0 +1,45 @@
+import subprocess
+
+import pytest
+
+pytest.register_assert_rewrite("tests.harness", "tests.core.bench")
+
+from tests.harness import Engine, until  # noqa: E402
+
+
+@pytest.fixture
+def prepare(tmp_path):
+    """Makes engines that have not started yet. At the end, each must stop cleanly and have logged no exception."""
+    engines = []
+
+    def make(*flags, **options):
+        engines.append(Engine(tmp_path, *flags, **options))
+        return engines[-1]
+
+    yield make
+    running = [engine for engine in engines if engine.process and engine.process.poll() is None]
+    assert [engine.stop() for engine in running] == [0] * len(running)
+    assert not any("Traceback" in engine.log for engine in running), running[0].log
+
+
+@pytest.fixture
+def engine(prepare):
+    """A simulated workstation whose three GPUs report."""
+    engine = prepare().start()
+    until(engine.reporting, [0, 1, 2])
+    return engine
+
+
+@pytest.fixture
+def spawn():
+    """Starts processes that are killed when the test ends."""
+    processes = []
+
+    def start(words, **options):
+        processes.append(subprocess.Popen([str(word) for word in words], text=True, **options))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.communicate()

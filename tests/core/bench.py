@@ -1,0 +1,188 @@
+"""The core on a bench: a scripted host and scripted driver processes, and a clock that the test turns."""
+
+import signal
+from dataclasses import dataclass
+from itertools import count
+
+from hostengine.core import changes
+from hostengine.core.definitions import Definitions
+from hostengine.core.fields import FIELDS, Kind
+from hostengine.core.host import Binding, Host
+from hostengine.core.messages import (
+    CALL_DEADLINE_S,
+    Heartbeat,
+    Identified,
+    Identity,
+    InitFailed,
+    Lost,
+    Readings,
+    Ready,
+)
+from hostengine.core.node import Node
+
+TICK_S = 0.25
+TEMP, POWER_LIMIT = 150, 160
+
+
+def bus(slot):
+    return f"00000000:{slot + 16:02X}:00.0"
+
+
+def uuid(number):
+    return f"GPU-{number:08x}-0000-0000-0000-000000000000"
+
+
+@dataclass
+class Card:
+    uuid: str
+    inode: int | None = None
+    driver: str | None = None
+    leaving: bool = False
+    fault: str | None = None
+    index: int | None = None
+    opened: int = 0
+
+
+class Bench:
+    def __init__(self, gpus=4, version="580.1", definitions=None, expected=0):
+        self.node = Node(definitions or Definitions(), expected)
+        self.now = 1000.0
+        self.version, self.module = version, "live"
+        self.init_s, self.init_error = 0, None
+        self.silent, self.unkillable = set(), False
+        self.cards = {}
+        self._inodes, self._opened = count(), {}
+        for slot in range(gpus):
+            self.plug(slot, slot)
+
+    def plug(self, slot, number):
+        self.cards[slot] = Card(uuid(number))
+        self.bind(slot)
+
+    def bind(self, slot):
+        card = self.cards[slot]
+        card.inode, card.driver, card.leaving = next(self._inodes), "nvidia", False
+
+    def unbind(self, slot, blocked=False, to=None):
+        card = self.cards[slot]
+        card.inode, card.driver, card.leaving = None, to, blocked
+
+    def change(self, change, *arguments):
+        definitions = change(self.node, *arguments)
+        self.node.amendments.clear()
+        self.node.adopt(definitions)
+        self.node.step(self.now)
+        return definitions
+
+    def group(self, *gpus):
+        return self.change(changes.create_group, "team", gpus).last_group
+
+    def watch(self, group, field, interval_s=1, max_age_s=600):
+        return self.change(changes.create_watch, group, (field,), interval_s, max_age_s).last_watch
+
+    def latch(self, boot_id="boot"):
+        self.change(lambda node: node.definitions.with_latch(boot_id))
+        return self.run(1)
+
+    def run(self, seconds):
+        for _ in range(round(seconds / TICK_S)):
+            self.tick()
+        return self
+
+    def time_until(self, condition, limit_s=120):
+        start = self.now
+        while not condition():
+            assert self.now - start < limit_s
+            self.tick()
+        return self.now - start
+
+    def tick(self):
+        self.now += TICK_S
+        cards = {bus(slot): card for slot, card in self.cards.items()}
+        self.node.host = Host(
+            self.module,
+            self.version,
+            {bus_id: card.driver for bus_id, card in cards.items()},
+            frozenset(Binding(bus_id, card.inode) for bus_id, card in cards.items() if card.inode is not None),
+            frozenset(bus_id for bus_id, card in cards.items() if card.leaving),
+        )
+        self.node.step(self.now)
+        for session in self.supervisor.sessions:
+            self._play(session, cards)
+
+    def _play(self, session, cards):
+        if session.stopped_at is not None:
+            return None if self.unkillable else self.exit(session, -signal.SIGKILL)
+        if session in self.silent:
+            return None
+        if not session.version:
+            if self.now - session.started_at < self.init_s:
+                return self.say(session, Heartbeat(()))
+            self.say(session, InitFailed(self.init_error) if self.init_error else Ready(self.version))
+        opened, stuck = self._opened.setdefault(session, {}), []
+        for bus_id, intervals in self.node.orders(session).items():
+            card = cards[bus_id]
+            if bus_id not in opened:
+                card.opened += 1
+                opened[bus_id] = self.now
+                if not card.fault:
+                    self.say(session, Identified(bus_id, Identity(card.uuid, "Bench GPU", card.index, 7)))
+            if opened[bus_id] is None:
+                continue
+            if card.fault == "crash":
+                return self.exit(session, -signal.SIGSEGV)
+            if card.fault == "lost":
+                opened[bus_id] = None
+                self.say(session, Lost(bus_id, "gone"))
+            elif card.fault == "hang":
+                stuck += [bus_id] * (self.now - opened[bus_id] > CALL_DEADLINE_S)
+            else:
+                opened[bus_id] = self.now
+                polled = [field for field in intervals if FIELDS[field].kind is Kind.POLLED]
+                self.say(
+                    session,
+                    Readings(
+                        bus_id, self.now, 0, {f: FIELDS[f].convert(40_000 if f == POWER_LIMIT else 1) for f in polled}
+                    ),
+                )
+        return self.say(session, Heartbeat(tuple(stuck)))
+
+    def say(self, session, message):
+        if not self.node.hear(session, message, self.now):
+            self.node.step(self.now)
+
+    def exit(self, session, code):
+        self.supervisor.exited(session, code, self.now)
+        self.node.step(self.now)
+
+    @property
+    def supervisor(self):
+        return self.node.supervisor
+
+    @property
+    def gpus(self):
+        return self.node.inventory.gpus
+
+    @property
+    def states(self):
+        return {gpu.id: gpu.state for gpu in self.gpus.values()}
+
+    @property
+    def driver(self):
+        return self.supervisor.status.state
+
+    @property
+    def problems(self):
+        return [problem.kind for problem in self.node.problems]
+
+    def members(self, group):
+        return [gpu.id for gpu in self.node.members(group)]
+
+    def samples(self, gpu, field):
+        return self.node.samples(self.gpus[gpu], field, self.now)
+
+    def age(self, gpu):
+        return self.now - self.node.cache.of(self.gpus[gpu].binding)[TEMP].time
+
+    def notices(self, kind):
+        return [notice for notice in self.node.notices if notice.kind == kind]

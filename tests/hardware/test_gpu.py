@@ -1,0 +1,85 @@
+"""Read-only checks on a real, idle GPU. Nothing here unbinds, resets or configures it."""
+
+import shutil
+import subprocess
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from hostengine.core.fields import FIELDS, XID
+from tests.hardware.nvidia_smi import COUNTERPARTS, TOLERANCES, report
+from tests.harness import Engine, until
+
+
+def has_gpu():
+    return shutil.which("nvidia-smi") and b"GPU 0" in subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout
+
+
+pytestmark = [pytest.mark.hardware, pytest.mark.skipif(not has_gpu(), reason="needs an NVIDIA GPU")]
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    engine = Engine(tmp_path_factory.mktemp("hardware"), preset=None).start()
+    try:
+        until(lambda: engine.client.driver()["reason"], None, seconds=120)
+        yield engine
+    finally:
+        engine.stop()
+
+
+@pytest.fixture(scope="module")
+def tries(engine):
+    """Three times: nvidia-smi's report, the engine's readings by UUID and field, and the report again."""
+
+    def read():
+        with closing(engine.client.stream_samples(list(FIELDS), interval_s=0.5)) as rounds:
+            next(rounds)
+            return {row["uuid"]: {r["field"]: r for r in row["readings"]} for row in next(rounds)["rows"]}
+
+    return [(report(), read(), report()) for _ in range(3)]
+
+
+def agrees(field, value, before, after):
+    if isinstance(value, str) or None in (value, before, after):
+        return value in (before, after)
+    return min(before, after) - TOLERANCES.get(field, 0) <= value <= max(before, after) + TOLERANCES.get(field, 0)
+
+
+def test_the_gpus_are_nvidia_smis(engine):
+    assert [(gpu["uuid"], gpu["index"], gpu["state"]) for gpu in engine.client.gpus()] == [
+        (uuid, index, "ok") for index, uuid in enumerate(report())
+    ]
+    assert engine.reporting() == list(engine.states())
+
+
+@pytest.mark.parametrize("field", FIELDS.values(), ids=lambda field: field.name)
+def test_a_field_agrees_with_nvidia_smi(tries, field):
+    shown, compared = COUNTERPARTS.get(field.id, lambda gpu: None), 0
+    for uuid, readings in tries[0][1].items():
+        assert readings[field.id]["reason"] in (None, "not_supported", "no_permission") or field is XID
+        found = [
+            (ours[uuid][field.id]["value"], shown(before[uuid]), shown(after[uuid])) for before, ours, after in tries
+        ]
+        if found[0][1] is not None:
+            assert any(agrees(field.id, *values) for values in found), f"ours, and nvidia-smi's around it: {found}"
+            compared += 1
+    if not compared:
+        reading = readings[field.id]
+        pytest.skip(f"nvidia-smi does not show {field.name}; the engine has {reading['reason'] or reading['value']}")
+
+
+def test_a_detach_lets_go_and_an_attach_brings_the_same_gpus_back(engine):
+    def held():
+        links = [link for pid in (engine.process.pid, *engine.children) for link in Path(f"/proc/{pid}/fd").iterdir()]
+        return [link for link in links if str(link.resolve()).startswith("/dev/nvidia")]
+
+    gpus = engine.client.gpus()
+    group = engine.client.create_group("all", ["*"])
+    assert held()
+    engine.client.detach_driver()
+    assert (held(), engine.children, engine.reporting()) == ([], [], [])
+    engine.client.attach_driver()
+    assert (engine.client.gpus(), engine.client.group(group["id"])) == (gpus, group)
+    assert engine.reporting() == [gpu["id"] for gpu in gpus]

@@ -1,0 +1,156 @@
+"""Runs the real commands, and talks to them as a user would."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from dcgmi_py import Client
+from hostengine.sim import machine
+
+TEMP, POWER, POWER_LIMIT = 150, 155, 160
+
+
+def command(name):
+    return str(Path(sys.executable).with_name(name))
+
+
+def until(probe, expected=True, seconds=30):
+    """Wait for probe() to equal `expected`, or by default to be truthy, and return its value."""
+    deadline = time.monotonic() + seconds
+    while True:
+        value = probe()
+        if value if expected is True else value == expected:
+            return value
+        assert time.monotonic() < deadline, f"got {value!r}, and not {expected!r}"
+        time.sleep(0.05)
+
+
+def free_address():
+    """Each test process takes ports in turn from its own range, below those that the kernel gives to clients."""
+    for port in _PORTS:
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)):
+                return f"127.0.0.1:{port}"
+    raise AssertionError("no port is free")
+
+
+_FIRST_PORT = 10_000 + os.getpid() % 50 * 400
+_PORTS = iter(range(_FIRST_PORT, _FIRST_PORT + 400))
+
+
+class Engine:
+    """A `hostengine` process. Simulated, unless `preset` is None."""
+
+    def __init__(self, folder, *flags, preset="workstation", wrapper=()):
+        self.state_dir, self.log_file = folder / "state", folder / "engine.log"
+        self.address, self.metrics_address = free_address(), free_address()
+        self.preset, self.process = preset, None
+        self.command = [
+            *map(str, (*wrapper, command("hostengine"), "--state-dir", self.state_dir, "-c", 200)),
+            *("--listen", self.address, "--metrics-listen", self.metrics_address),
+            *(("--simulate", preset) if preset else ()),
+            *map(str, flags),
+        ]
+        self.http = httpx.Client(base_url=f"http://{self.address}", timeout=30, trust_env=False)
+
+    @property
+    def machine(self):
+        """The simulated machine, which can also be changed before the engine starts."""
+        root = self.state_dir / "simulated" / self.preset / "host"
+        return machine.Machine(root if root.exists() else machine.prepare(self.state_dir, self.preset)[1])
+
+    @property
+    def token(self):
+        return (self.state_dir / "token").read_text().strip()
+
+    @property
+    def client(self):
+        return Client(self.address, token=self.token)
+
+    @property
+    def log(self):
+        return self.log_file.read_text()
+
+    @property
+    def children(self):
+        pid = self.process.pid
+        return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+    def start(self, **options):
+        with self.log_file.open("a") as log:
+            self.process = subprocess.Popen(self.command, **{"stderr": log} | options)
+        until(self._answers)
+        return self
+
+    def _answers(self):
+        assert self.process.poll() is None, self.log
+        try:
+            return self.probe("/health") == 200
+        except httpx.TransportError:
+            return False
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            return self.process.wait(5)
+        finally:
+            self.kill()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def send(self, method, path, **options):
+        return self.http.request(method, path, headers={"Authorization": f"Bearer {self.token}"}, **options)
+
+    def cli_command(self, subcommand, *arguments):
+        return [command("dcgmi_py"), subcommand, "--host", self.address, *map(str, arguments)]
+
+    def cli(self, *arguments, exits=0):
+        return run(self.cli_command(*arguments), exits, env={"DCGMI_TOKEN": self.token})
+
+    def sim(self, *arguments, exits=0):
+        return run([command("hostengine-sim"), *arguments, "--state-dir", self.state_dir], exits)
+
+    def probe(self, path):
+        return self.http.get(f"http://{self.metrics_address}{path}").status_code
+
+    def scrape(self):
+        return self.http.get(f"http://{self.metrics_address}/metrics").raise_for_status().text
+
+    def series(self, name):
+        families = text_string_to_metric_families(self.scrape())
+        return [s for family in families for s in family.samples if s.name in (name, f"{name}_total")]
+
+    def value(self, name):
+        (sample,) = self.series(name)
+        return sample.value
+
+    def reporting(self, name="DCGM_FI_DEV_GPU_TEMP"):
+        return sorted(int(sample.labels["gpu"]) for sample in self.series(name))
+
+    def states(self):
+        return {gpu["id"]: gpu["state"] for gpu in self.client.gpus()}
+
+    def events(self, kind):
+        return [event for event in self.client.events() if event["kind"] == kind]
+
+
+def run(words, exits=0, **options):
+    done = subprocess.run([str(word) for word in words], capture_output=True, text=True, timeout=60, **options)
+    assert done.returncode == exits, f"{words} exited with {done.returncode}: {done.stdout} {done.stderr}"
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def can_unshare(*flags):
+    try:
+        return subprocess.run(["unshare", *flags, "true"], capture_output=True).returncode == 0
+    except FileNotFoundError:
+        return False

@@ -1,0 +1,44 @@
+"""Sends uevents to the engine's listener, and prints each that woke it. The argument is the outer namespace."""
+
+import asyncio
+import os
+import socket
+import struct
+import sys
+from ctypes.util import find_library
+
+from hostengine.hotplug.uevents import follow_uevents
+
+NETLINK_KOBJECT_UEVENT = 15
+
+
+def send(action, times=1):
+    assert os.readlink("/proc/self/ns/net") != sys.argv[1], "the host's udevd would act on these"
+    path = "/devices/pci0000:00/0000:18:00.0"
+    body = f"{action}@{path}\0ACTION={action}\0DEVPATH={path}\0SUBSYSTEM=pci\0".encode()
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_KOBJECT_UEVENT) as kernel:
+        for _ in range(times):
+            kernel.sendto(struct.pack("=IHHII", 16 + len(body), 16, 1, 0, 0) + body, (0, 0))
+
+
+async def main():
+    woken = asyncio.Event()
+    follow_uevents(woken.set)
+    for name, action, times in (("bind", "bind", 1), ("flood", "change", 20_000), ("unbind", "unbind", 1)):
+        send(action, times)
+        await asyncio.wait_for(woken.wait(), 10)
+        # A listener that an overflow left in error would be woken without end.
+        async with asyncio.timeout(10):
+            while woken.is_set():
+                woken.clear()
+                for _ in range(10):
+                    await asyncio.sleep(0)
+        print(name)
+
+
+if find_library("udev"):
+    import uvloop
+
+    uvloop.run(main())
+else:
+    print("no libudev")

@@ -1,0 +1,163 @@
+"""The driver process's reading of fields, through the real pynvml on the simulated library."""
+
+import struct
+from collections import Counter
+
+import pynvml
+import pytest
+
+from hostengine.core.fields import FIELDS, Kind, Missing, find_field
+from hostengine.core.messages import Lost, Readings
+from hostengine.driver.batch import read_batch
+from hostengine.driver.device import Device, GpuLost
+from hostengine.driver.reader import Reader
+from hostengine.driver.sampler import Sampler
+from hostengine.sim.library import Library
+from hostengine.sim.machine import Machine
+from tests.harness import POWER, TEMP, until
+
+H100, RTX = "00000000:18:00.0", "00000000:1F:00.0"
+READABLE = [field for field in FIELDS.values() if field.kind is not Kind.EVENT]
+
+
+class Spy:
+    """Counts the calls that reach the library, and lets a test answer in its place."""
+
+    def __init__(self, library):
+        self.library, self.calls, self.answers = library, Counter(), {}
+
+    def __getattr__(self, name):
+        function = getattr(self.library, name)
+
+        def call(*arguments):
+            self.calls[name] += 1
+            return self.answers.get(name, self.answers.get("*", function))(*arguments)
+
+        return call
+
+
+@pytest.fixture
+def nvml(tmp_path, monkeypatch):
+    spy = Spy(Library(Machine.build(tmp_path, ["h100", "rtx4090"]).root))
+    monkeypatch.setattr(pynvml, "nvmlLib", spy)
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    pynvml.nvmlInitWithFlags(0)
+    return spy
+
+
+@pytest.fixture
+def sample(nvml, monkeypatch):
+    """Starts a sampler on the H100. It is ended by losing the GPU, as nothing else ends one."""
+    monkeypatch.setattr("hostengine.driver.sampler.listen_for_xids", lambda device, send: None)
+    samplers = []
+
+    def start(intervals):
+        samplers.append(Sampler(H100, intervals, (messages := []).append))
+        samplers[-1].start()
+        return samplers[-1], messages
+
+    yield start
+    nvml.answers = {"*": lambda *arguments: pynvml.NVML_ERROR_GPU_IS_LOST}
+    for sampler in samplers:
+        sampler.order({237: 0.01})
+        sampler.join(10)
+
+
+def reader_for(bus_id, fields):
+    device = Device(bus_id)
+    device.open()
+    reader = Reader(device)
+    reader.select(fields)
+    return reader
+
+
+def read_all(bus_id):
+    reader, values = reader_for(bus_id, READABLE), {}
+    until(lambda: values.update(reader.read()) or len(values), len(READABLE))
+    return values
+
+
+def readings(messages):
+    return [message.values for message in list(messages) if isinstance(message, Readings)]
+
+
+@pytest.mark.parametrize("bus_id", [H100, RTX])
+def test_every_row_of_the_table_gives_its_type_or_says_not_supported(nvml, bus_id):
+    for field, value in read_all(bus_id).items():
+        assert value is Missing.NOT_SUPPORTED or type(value).__name__ == FIELDS[field].type, FIELDS[field].name
+
+
+def test_units_and_gaps(nvml):
+    h100, rtx = read_all(H100), read_all(RTX)
+    expected = {"FB_TOTAL": 81559, "POWER_MGMT_LIMIT": 700, "BRAND": "NVIDIA", "CUDA_COMPUTE_CAPABILITY": 9 << 16}
+    assert {name: h100[find_field(f"DCGM_FI_DEV_{name}").id] for name in expected} == expected
+    assert 0.05 < h100[1001] < 1
+    assert 10_000 < h100[449] < 200_000
+    assert {rtx[field] for field in (53, 140, 310, 395, 449, 1001)} == {Missing.NOT_SUPPORTED}
+
+
+def test_fields_share_their_calls(nvml):
+    reader = reader_for(H100, [FIELDS[field] for field in (203, 204, 250, 251, 252, 140, 156, 310, 395)])
+    nvml.calls.clear()
+    assert len(reader.read()) == 9
+    assert sum(nvml.calls.values()) == 3
+
+
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [("NO_PERMISSION", Missing.NO_PERMISSION), ("TIMEOUT", Missing.TIMED_OUT), ("UNKNOWN", Missing.FAILED)],
+)
+def test_an_error_costs_one_field(nvml, code, reason):
+    nvml.answers["nvmlDeviceGetTemperature"] = lambda *arguments: getattr(pynvml, f"NVML_ERROR_{code}")
+    values = reader_for(H100, [FIELDS[TEMP], FIELDS[POWER]]).read()
+    assert (values[TEMP], type(values[POWER])) == (reason, float)
+
+
+def test_a_gpu_that_needs_a_reset_is_lost(nvml):
+    nvml.answers["nvmlDeviceGetTemperature"] = lambda *arguments: pynvml.NVML_ERROR_RESET_REQUIRED
+    with pytest.raises(GpuLost, match="reset"):
+        reader_for(H100, [FIELDS[TEMP]]).read()
+
+
+@pytest.mark.parametrize(
+    ("kind", "bits", "timestamp", "value"),
+    [
+        (0, 48, 1, 48),
+        (0, struct.unpack("Q", struct.pack("d", 48.5))[0], 1, 48.5),
+        (1, 0xBAD << 32 | 7, 1, 7),
+        (1, 2**32 - 1, 1, Missing.OUT_OF_RANGE),
+        (3, 0, 0, Missing.FAILED),
+        (99, 1, 1, Missing.FAILED),
+    ],
+)
+def test_the_quirks_of_a_batch_entry(nvml, kind, bits, timestamp, value):
+    def answer(handle, count, entries):
+        entry = entries._obj[0]
+        entry.valueType, entry.value.ullVal, entry.timestamp = kind, bits, timestamp
+        return 0
+
+    nvml.answers["nvmlDeviceGetFieldValues"] = answer
+    assert read_batch(None, [1]) == [value]
+
+
+def test_static_and_unsupported_fields_are_asked_for_once_and_sent_again_with_new_orders(nvml, sample):
+    orders = {TEMP: 0.01, 85: 0.01, 191: 0.01}
+    sampler, messages = sample(orders)
+    until(lambda: len(readings(messages)) > 5)
+    sampler.order(orders | {POWER: 0.01})
+    again = until(lambda: [values for values in readings(messages) if POWER in values])[0]
+    assert (again[85], again[191]) == ("96.00.74.00.01", Missing.NOT_SUPPORTED)
+    assert nvml.calls["nvmlDeviceGetVbiosVersion"] == nvml.calls["nvmlDeviceGetFanSpeed"] == 1
+
+
+def test_a_rate_has_a_value_long_before_its_interval_is_over(sample):
+    _, messages = sample({449: 86_400, 1001: 86_400})
+    until(lambda: {field for values in readings(messages) for field in values}, {449, 1001})
+    assert readings(messages)[0] == {}
+
+
+def test_a_gpu_on_which_everything_fails_is_lost(nvml, sample):
+    _, messages = sample({TEMP: 0.01, POWER: 0.02})
+    until(lambda: readings(messages))
+    nvml.answers["*"] = lambda *arguments: pynvml.NVML_ERROR_UNKNOWN
+    until(lambda: messages[-1], Lost(H100, "every NVML call on it fails"))
