@@ -15,6 +15,8 @@ def report():
     xml = subprocess.run(["nvidia-smi", "-q", "-x"], capture_output=True, check=True, timeout=120).stdout
     root = ElementTree.fromstring(xml)
     for gpu in root.findall("gpu"):
+        for instances in gpu.findall("mig_devices"):  # They repeat the names of the GPU's own elements.
+            gpu.remove(instances)
         gpu.extend(fact for fact in root if fact.tag.endswith("_version"))
     return {gpu.findtext("uuid"): gpu for gpu in root.findall("gpu")}
 
