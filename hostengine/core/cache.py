@@ -9,85 +9,81 @@ from math import inf
 from hostengine.core.fields import FIELDS, Field, Kind, Missing, Value
 from hostengine.core.host import Binding
 from hostengine.core.limits import SAMPLE_BYTES
-from hostengine.core.plan import Need, Plan, Retention
+from hostengine.core.plan import EVENT_SAMPLES, Need, Plan, has_history
 
 MIN_FRESH_S = 5
 FRESH_INTERVALS = 3
 
 
+Sample = tuple[float, Value]
+
+
 class History:
-    """Numeric samples, oldest first, in two flat arrays: 16 bytes each."""
+    """One sample from each interval, however often the field is read. Two flat arrays make it 16 bytes each."""
 
-    __slots__ = ("_is_of_events", "capacity", "retention", "times", "values")
+    __slots__ = ("_interval_s", "_is_of_events", "max_age_s", "times", "values")
 
-    def __init__(self, field: Field) -> None:
+    def __init__(self, field: Field, interval_s: float) -> None:
         self.times = array("d")
         self.values: array[int] | array[float] = array("q") if field.type == "int" else array("d")
-        self.retention = Retention(inf, 0)
-        self.capacity = 0
-        self._is_of_events = field.kind is Kind.EVENT
+        self.max_age_s = 0.0
+        self._interval_s, self._is_of_events = interval_s, field.kind is Kind.EVENT
 
-    def keep(self, retention: Retention, capacity: int) -> None:
-        self.retention, self.capacity = retention, capacity
-        self._trim(slack_s=0)
-
-    def is_due(self, time: float) -> bool:
-        """Another reader may have the field read faster: the history takes one sample in each of its intervals."""
-        interval = self.retention.interval_s
-        return self._is_of_events or not self.times or time // interval > self.times[-1] // interval
-
-    def append(self, time: float, value: float) -> None:
-        self.times.append(time)
+    def offer(self, time: float, value: float) -> None:
+        times = self.times
+        if times and not self._is_of_events and time // self._interval_s <= times[-1] // self._interval_s:
+            return
+        times.append(time)
         self.values.append(value)  # type: ignore[arg-type]  # Field.convert gives the array's type.
-        self._trim(slack_s=self.retention.max_age_s / 32)  # In batches, as each one moves the whole array.
-        if self._is_of_events and len(self.times) > self.capacity:
-            del self.times[0], self.values[0]
+        if times[0] < time - self.max_age_s * 33 / 32:  # In batches, as each one moves the whole array.
+            self._drop(bisect_left(times, time - self.max_age_s))
+        if self._is_of_events and len(times) > EVENT_SAMPLES:
+            self._drop(1)
 
-    def after(self, time: float, now: float, limit: int) -> list[tuple[float, Value]]:
-        start = max(bisect_right(self.times, time), bisect_left(self.times, now - self.retention.max_age_s))
-        return list(zip(self.times[start : start + limit], self.values[start : start + limit], strict=True))
+    def after(self, time: float, now: float, limit: int) -> Iterator[Sample]:
+        start = max(bisect_right(self.times, time), bisect_left(self.times, now - self.max_age_s))
+        return zip(self.times[start : start + limit], self.values[start : start + limit], strict=True)
 
-    def _trim(self, slack_s: float) -> None:
-        if self.times and self.times[0] < (oldest := self.times[-1] - self.retention.max_age_s) - slack_s:
-            expired = bisect_left(self.times, oldest)
-            del self.times[:expired], self.values[:expired]
+    def _drop(self, count: int) -> None:
+        del self.times[:count], self.values[:count]
 
 
 class Series:
-    __slots__ = ("expires", "field", "fresh_s", "history", "time", "value")
+    __slots__ = ("expires", "field", "fresh_s", "histories", "time", "value")
 
     def __init__(self, field: Field) -> None:
         self.field = field
         self.value: Value = Missing.NO_SAMPLE
         self.time = -inf
         self.expires = self.fresh_s = inf
-        self.history: History | None = None
+        self.histories: dict[float, History] = {}  # By interval.
 
     def follow(self, need: Need) -> None:
         if self.field.kind not in (Kind.STATIC, Kind.EVENT):
             self.fresh_s = max(MIN_FRESH_S, FRESH_INTERVALS * need.interval_s)
-        if not need.retention or not (capacity := need.retention.samples(self.field.id)):
-            self.history = None
-            return
-        self.history = self.history or History(self.field)
-        self.history.keep(need.retention, capacity)
-        if not self.history.times and not isinstance(self.value, str):
-            self.history.append(self.time, self.value)
+        ages = need.ages if has_history(self.field.id) else {}
+        self.histories = {step: self.histories.get(step) or History(self.field, step) for step in ages}
+        for step, history in self.histories.items():
+            history.max_age_s = ages[step]
+            if not history.times and not isinstance(self.value, str):
+                history.offer(self.time, self.value)
 
     def record(self, time: float, value: Value) -> None:
         self.time, self.value = time, value
-        # A reason stands until the next reading, which never comes for a field that the GPU lacks.
+        # A reason stands until the next reading, which is long in coming for a field that the GPU lacks.
         self.expires = inf if isinstance(value, Missing) else time + self.fresh_s
-        if self.history and not isinstance(value, str) and self.history.is_due(time):
-            self.history.append(time, value)
+        if self.histories and not isinstance(value, str):
+            for history in self.histories.values():
+                history.offer(time, value)
 
     def latest(self, now: float) -> Value:
         return self.value if now < self.expires else Missing.STALE
 
-    def after(self, time: float, now: float, limit: int) -> list[tuple[float, Value]]:
+    def after(self, time: float, now: float, limit: int) -> list[Sample]:
         """The kept samples that are newer than `time`. Where none is kept, the newest value while it is fresh."""
-        if self.history and self.history.after(-inf, now, 1):
-            return self.history.after(time, now, limit)
+        histories = self.histories.values()
+        if any(history.times and history.times[-1] >= now - history.max_age_s for history in histories):
+            return sorted({sample for history in histories for sample in history.after(time, now, limit)})[:limit]
         value = self.latest(now)
         return [] if isinstance(value, Missing) or self.time <= time else [(self.time, value)]
 
@@ -127,13 +123,7 @@ class Cache:
 
     @property
     def history_bytes(self) -> int:
-        return SAMPLE_BYTES * sum(len(series.history.times) for series in self._all() if series.history)
-
-    @property
-    def surplus_bytes(self) -> int:
-        """What faster watches, since deleted, have left in histories that a slower watch still keeps."""
-        histories = (series.history for series in self._all() if series.history)
-        return SAMPLE_BYTES * sum(max(0, len(history.times) - history.capacity) for history in histories)
+        return SAMPLE_BYTES * sum(len(h.times) for series in self._all() for h in series.histories.values())
 
     def _all(self) -> Iterator[Series]:
         return (series for fields in self._series.values() for series in fields.values())

@@ -97,11 +97,11 @@ def live_watch(
 ) -> LiveWatch:
     if entities and group is not None:
         raise Refusal(Code.INVALID, "give either entities or group")
+    gpus = find_gpus(node.inventory, entities or [])
+    require_attached(gpus)
     if not entities or "*" in entities:
         _require_watchable(node, group or ALL_GPUS)
         return LiveWatch(fields, interval_s, group or ALL_GPUS)
-    gpus = find_gpus(node.inventory, entities)
-    require_attached(gpus)
     return LiveWatch(fields, interval_s, gpus=tuple(gpu.id for gpu in gpus))
 
 
@@ -109,7 +109,8 @@ def forget_slot(node: Node, name: str) -> Definitions:
     """Acknowledge that a slot is empty on purpose."""
     old, bus_id = node.definitions, parse_bus_id(name)
     if bus_id is None or bus_id not in old.slots:
-        raise Refusal(Code.UNKNOWN_SLOT, f"no GPU is remembered in slot {quoted(name)}")
+        empty = ", ".join(sorted(old.slots.keys() - node.host.cards.keys())) or "none"
+        raise Refusal(Code.UNKNOWN_SLOT, f"{quoted(name)} is not the bus id of a known slot (empty ones: {empty})")
     if bus_id in node.host.cards:
         raise Refusal(Code.CONFLICT, f"slot {bus_id} holds a GPU: only an empty slot can be forgotten")
     return replace(old, slots=_without(old.slots, bus_id))
@@ -148,12 +149,11 @@ def _require_room(existing: Sized, limit: int, what: str) -> None:
 
 
 def _within_budget(node: Node, new: Definitions) -> Definitions:
-    before, after = (history_bytes(plan_histories(d, node.uuids).values()) for d in (node.definitions, new))
-    total = after + node.cache.surplus_bytes
-    if after > before and total > limits.HISTORY_BYTES:
+    before, after = (history_bytes(plan_histories(d, node.uuids)) for d in (node.definitions, new))
+    if after > max(before, limits.HISTORY_BYTES):
         raise Refusal(
             Code.LIMIT,
-            f"history would take {total / 2**20:.0f} MiB, over the budget of {limits.HISTORY_BYTES // 2**20} MiB: "
+            f"history would take {after / 2**20:.0f} MiB, over the budget of {limits.HISTORY_BYTES // 2**20} MiB: "
             "use a longer interval_s, a shorter max_age_s, or fewer fields or GPUs",
         )
     return new

@@ -62,8 +62,11 @@ class Definitions:
                 raise ValueError("a group has the wrong id")
         for key, watch in self.watches.items():
             is_sound = watch.interval_s >= MIN_INTERVAL_S and 0 <= watch.max_age_s <= MAX_AGE_S
-            if not is_sound or key != watch.id or watch.group not in (ALL_GPUS, *self.groups):
+            if not is_sound or key != watch.id or not self.has_group(watch.group):
                 raise ValueError(f"watch {key} is not valid")
+
+    def has_group(self, group_id: int) -> bool:
+        return group_id == ALL_GPUS or group_id in self.groups
 
     def group(self, group_id: int) -> Group:
         if group_id == ALL_GPUS:

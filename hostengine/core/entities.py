@@ -8,7 +8,7 @@ from hostengine.core.host import parse_bus_id
 from hostengine.core.inventory import Gpu, Inventory
 
 _NUMBERS = re.compile(r"(?:(g[a-z]*|index|minor):)?(?:([0-9]{1,9})|0x([0-9a-f]{1,8})|\{([0-9]{1,9})-([0-9]{1,9})\})")
-_UUID = re.compile(r"(?:gpu-)?([0-9a-f]{8}-[0-9a-f-]{27})")
+_UUID = re.compile(r"(?:mig-)?(?:gpu-)?([0-9a-f]{8}-[0-9a-f-]{27})")
 _FORMS = "an id (0, gpu:0, {0-3}), a UUID, a PCI bus id, index:N, minor:N or *"
 
 

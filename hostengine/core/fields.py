@@ -99,8 +99,9 @@ def find_field(name: int | str) -> Field:
         return _BY_NAME[key]
     from difflib import get_close_matches
 
-    likely = [] if key.isdigit() else get_close_matches(key[:80], _BY_NAME, n=1, cutoff=0.8)
-    advice = f"did you mean {likely[0]}?" if likely else "`dcgmi_py dmon -l` lists the fields"
+    tagged = [field.name for field in FIELDS.values() if field.tag == key]
+    likely = [] if key.isdigit() else tagged or get_close_matches(key[:80], _BY_NAME, n=1, cutoff=0.8)
+    advice = f"did you mean {likely[0]}?" if likely else "`dcgmi_py dmon -l` lists the fields that this engine has"
     raise Refusal(Code.UNKNOWN_FIELD, f"unknown field {quoted(name)}: {advice}")
 
 
@@ -109,5 +110,4 @@ def field_ids(names: Iterable[int | str]) -> tuple[int, ...]:
     return tuple(dict.fromkeys(find_field(name).id for name in names))
 
 
-GPU_TEMP = find_field("DCGM_FI_DEV_GPU_TEMP")
 XID = find_field("DCGM_FI_DEV_XID_ERRORS")

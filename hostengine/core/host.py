@@ -26,6 +26,7 @@ class Host(NamedTuple):
     cards: Mapping[str, str | None] = {}  # Every NVIDIA GPU on the bus, with its kernel driver.
     bound: frozenset[Binding] = frozenset()  # Linked to nvidia, and probed.
     leaving: frozenset[str] = frozenset()  # Unlinked, while the kernel waits for its holders.
+    error: str | None = None  # The host cannot be read, and the rest is the last view of it.
 
     @property
     def obstacle(self) -> str | None:

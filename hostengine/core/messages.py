@@ -9,6 +9,7 @@ from hostengine.core.fields import Value
 
 CALL_DEADLINE_S = 4
 HEARTBEAT_S = 1
+IN_TURN_FLAG = "--in-turn"
 
 Orders = Mapping[str, Mapping[int, float]]
 """All that the engine ever sends: the GPUs to open, and the interval of each field to read on them."""
@@ -33,6 +34,12 @@ class Heartbeat(NamedTuple):
     stuck: tuple[str, ...]  # GPUs with a call that is past its deadline.
 
 
+class Entered(NamedTuple):
+    """From a process that takes its GPUs in turn: a crash before the next Readings or Lost is this one's doing."""
+
+    bus_id: str
+
+
 class Identified(NamedTuple):
     bus_id: str
     identity: Identity
@@ -43,6 +50,7 @@ class Readings(NamedTuple):
     time: float
     lag: float  # From when they were due until they were read.
     values: Mapping[int, Value]
+    is_warm: bool = True  # Every kind of call has been made: rates take two readings.
 
 
 class Lost(NamedTuple):
@@ -56,7 +64,7 @@ class Xid(NamedTuple):
     code: int
 
 
-Message = Ready | InitFailed | Heartbeat | Identified | Readings | Lost | Xid
+Message = Ready | InitFailed | Heartbeat | Entered | Identified | Readings | Lost | Xid
 
 LENGTH = struct.Struct("=I")
 

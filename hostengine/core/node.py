@@ -6,17 +6,20 @@ from math import inf
 
 from hostengine.core.cache import Cache
 from hostengine.core.definitions import ALL_GPUS, Definitions
-from hostengine.core.fields import FIELDS, GPU_TEMP, XID, Kind, Missing, Value
+from hostengine.core.fields import FIELDS, XID, Kind, Missing, Value, field_ids
 from hostengine.core.host import Binding, Host
 from hostengine.core.inventory import Gpu, Inventory
-from hostengine.core.messages import Message, Orders, Readings, Xid
+from hostengine.core.messages import Entered, Heartbeat, Message, Orders, Readings, Xid
 from hostengine.core.plan import Histories, LiveWatch, plan, plan_histories
 from hostengine.core.problems import Problem, find_problems
 from hostengine.core.sessions import Finding, Session
 from hostengine.core.states import GpuState, Notice
 from hostengine.core.supervisor import Supervisor
 
-PULSE = LiveWatch((GPU_TEMP.id,), interval_s=2)  # Shows a lost or hung GPU soon, however slow the other watches are.
+# The temperature shows a lost or hung GPU soon, however slow the other watches are. The rest is read once, so that
+# it is still at hand then.
+_ALWAYS = ("GPU_TEMP", "NAME", "UUID", "PCI_BUSID", "SERIAL", "VBIOS_VERSION")
+PULSE = LiveWatch(field_ids(f"DCGM_FI_DEV_{name}" for name in _ALWAYS), interval_s=2)
 
 Amendment = Callable[[Definitions], Definitions]
 
@@ -27,6 +30,7 @@ class Node:
         self.expected_gpus = expected_gpus
         self.host = Host()
         self.live = [PULSE]
+        self.is_attaching = False  # A requested attach is being tried. The stored latch goes only if it succeeds.
         self.notices: list[Notice] = []  # For the engine to take.
         self.amendments: list[Amendment] = []  # Made since the engine last began to store the definitions.
         self.supervisor = Supervisor(self.notices)
@@ -42,20 +46,20 @@ class Node:
         self._derived_from: object = None
         self._planned_from: object = None
 
-    # Inputs. After any of them but a routine reading, call `step`.
+    # Inputs. After any of them but a routine message, call `step`.
 
     def hear(self, session: Session, message: Message, now: float) -> bool:
-        """Take in a message from a driver process. Returns whether it was a routine reading."""
-        routine = False
+        """Take in a message from a driver process. Returns whether it was routine."""
+        routine = isinstance(message, Entered) or (isinstance(message, Heartbeat) and not message.stuck)
         if isinstance(message, Readings) and session is self.supervisor.main:
-            binding = session.admitted[message.bus_id]
+            binding = session.cards[message.bus_id]
             self.cache.record(binding, message.time, message.values)
             self.lags[binding] = message.lag
             self.revision += 1
             card = self.supervisor.cards.get(binding)
             routine = session.settled_at is not None and card is not None and card.finding.state is GpuState.OK
         elif isinstance(message, Xid) and session is self.supervisor.main:
-            self._uncounted_xids.append((session.admitted[message.bus_id], message))
+            self._uncounted_xids.append((session.cards[message.bus_id], message))
         self.supervisor.hear(session, message, now)
         return routine
 
@@ -71,9 +75,10 @@ class Node:
         self.definitions = definitions
 
     def step(self, now: float) -> None:
-        self.supervisor.step(self.host, self.definitions.is_latched, now)
+        self.supervisor.step(self.host, self.keeps_off, now)
         findings = self.supervisor.findings
-        facts = (self.host, self.definitions, self.supervisor.status, self.supervisor.starts, findings, [*self.live])
+        driver = (self.keeps_off, self.supervisor.status, self.supervisor.starts)
+        facts = (self.host, self.definitions, driver, findings, [*self.live])
         if facts != self._derived_from:
             self._derived_from = facts
             self.revision += 1
@@ -86,8 +91,14 @@ class Node:
 
     # Outputs.
 
+    @property
+    def keeps_off(self) -> bool:
+        """No NVML call may be made."""
+        return self.definitions.is_latched and not self.is_attaching
+
     def orders(self, session: Session) -> Orders:
-        return {bus_id: self._intervals.get(binding, {}) for bus_id, binding in session.admitted.items()}
+        cards = session.cards if session.version else {}
+        return {bus_id: self._intervals.get(binding, {}) for bus_id, binding in cards.items()}
 
     @property
     def uuids(self) -> dict[Binding, str | None]:
@@ -107,14 +118,14 @@ class Node:
     def watched_by(self, watch: LiveWatch) -> list[Gpu]:
         if watch.gpus is not None:
             return [gpu for gpu in self.inventory.attached if gpu.id in watch.gpus]
-        return self.members(watch.group) if watch.group in (ALL_GPUS, *self.definitions.groups) else []
+        return self.members(watch.group) if self.definitions.has_group(watch.group) else []
 
     def latest(self, gpu: Gpu, field_id: int, now: float) -> Value:
         """The newest value of a field on an attached GPU, or why there is none."""
-        if gpu.state is not GpuState.OK and FIELDS[field_id].kind in (Kind.POLLED, Kind.RATE):
-            return Missing(gpu.state)
         series = self.cache.of(gpu.binding).get(field_id)
-        return series.latest(now) if series else Missing.NO_SAMPLE
+        value = series.latest(now) if series else Missing.NO_SAMPLE
+        is_lasting = FIELDS[field_id].kind in (Kind.STATIC, Kind.EVENT) and value is not Missing.NO_SAMPLE
+        return value if gpu.state is GpuState.OK or is_lasting else Missing(gpu.state)
 
     def samples(self, gpu: Gpu, field_id: int, now: float, after: float = -inf) -> list[tuple[float, Value]]:
         """One page of a field's history."""
@@ -159,7 +170,7 @@ class Node:
             self.amend(lambda definitions: definitions.with_slots(slots))
 
     def _update_plan(self) -> None:
-        uuids = {} if self.definitions.is_latched else self.uuids
+        uuids = {} if self.keeps_off else self.uuids
         if (self.definitions, uuids) != self._planned_from:  # Streams come and go far more often than these.
             self._planned_from = (self.definitions, uuids)
             self._histories = plan_histories(self.definitions, uuids)

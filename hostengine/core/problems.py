@@ -6,7 +6,7 @@ from hostengine.core.definitions import Definitions
 from hostengine.core.host import Host
 from hostengine.core.states import STARTING, DriverState, DriverStatus
 
-KINDS = ("slot_empty", "too_few_gpus", "driver_unusable")
+KINDS = ("slot_empty", "too_few_gpus", "driver_unusable", "host_unreadable")
 
 
 class Problem(NamedTuple):
@@ -21,6 +21,8 @@ def find_problems(host: Host, definitions: Definitions, driver: DriverStatus, ex
         Problem("slot_empty", f"slot {bus_id} held a GPU and is now empty", bus_id, missing=1)
         for bus_id in sorted(definitions.slots.keys() - host.cards.keys())
     ]
+    if host.error:
+        problems.append(Problem("host_unreadable", f"hotplug cannot be seen: {host.error}"))
     if definitions.is_latched:
         return problems
     bound = sum(name in ("nvidia", "vfio-pci") for name in host.cards.values())

@@ -26,22 +26,16 @@ class Finding(NamedTuple):
 class Card:
     finding: Finding = field(default_factory=Finding)
     sick: bool = False  # Left out of new main sessions until it passes a trial.
-    suspect: bool = False  # May have caused a crash, so it is tried apart from other suspects.
+    missed_spells: int = 0
     failures: int = 0
     retry_at: float = 0
 
     def find(self, state: GpuState | None, reason: str | None = None) -> None:
         self.finding = Finding(self.finding.identity, state, reason)
 
-    def fall_sick(self, state: GpuState, reason: str, now: float) -> None:
-        self.find(state, reason)
-        if not self.sick:
-            self.sick = True
-            self.postpone(now)
-
-    def postpone(self, now: float) -> None:
+    def postpone(self, tried_at: float) -> None:
         self.failures += 1
-        self.retry_at = now + retry_delay(self.failures)
+        self.retry_at = tried_at + retry_delay(self.failures)
 
 
 @dataclass(eq=False)
@@ -50,14 +44,18 @@ class Session:
 
     host: Host  # As it was at the start: NVML's view is a snapshot.
     started_at: float
-    heard_at: float
-    queue: list[Binding]  # Not yet told to the process.
-    admitted: dict[str, Binding] = field(default_factory=dict)
-    awaited: set[Binding] = field(default_factory=set)  # Admitted, with no verdict so far.
+    cards: dict[str, Binding]  # By bus id.
+    in_turn: bool  # It reads one card at a time, so that a crash shows whose it is.
+    heard_at: float = field(init=False)
+    awaited: set[Binding] = field(init=False)  # With no verdict so far.
+    entered: Binding | None = None  # The card whose turn it is.
     version: str | None = None  # Set once nvmlInit has returned.
     settled_at: float | None = None  # When every card had a verdict.
     stopped_at: float | None = None  # When the engine was told to kill it.
     is_superseded: bool = False  # A card has passed its trial, and only a new process gets a good handle to it.
+
+    def __post_init__(self) -> None:
+        self.heard_at, self.awaited = self.started_at, set(self.cards.values())
 
     def stop(self, now: float) -> None:
         if self.stopped_at is None:

@@ -9,7 +9,7 @@ import signal
 
 from hostengine.core.host import Binding, Host
 from hostengine.core.messages import (
-    CALL_DEADLINE_S,
+    Entered,
     Heartbeat,
     Identified,
     InitFailed,
@@ -25,12 +25,16 @@ SILENCE_S = 8
 KILL_S = 8  # Without persistence mode, closing the GPUs shuts each one down.
 MIN_INIT_S, MAX_INIT_S = 12, 96  # The deadline doubles when missed, so a slow init ends up succeeding.
 STEADY_S = 30  # A session that lasted this long was not part of a crash loop.
+CRASH_LOOP = 4  # Crashes in a row that no card explains.
+WARY_S = 600  # For this long after a crash, new sessions take their cards in turn.
 STALL_S = 2  # A longer gap between two steps is the engine's own fault.
 
 # A waiting unbind looks for holders every 0.5 s: a rest lets it look twice, and a spell plus a look is under 3 s.
 REST_S = 1.1
 MAX_SPELL_S = 1.75
-SPELL_TAIL_S = 0.25  # Rates need a second reading.
+MISSED_SPELLS = 2  # A spell is shorter than any deadline, so misses are counted instead.
+
+STUCK = DriverStatus(DriverState.HUNG, "a driver process is stuck in the kernel and outlives SIGKILL")
 
 
 class Supervisor:
@@ -41,13 +45,15 @@ class Supervisor:
         self.status = STARTING
         self.starts = 0
         self.failed_attaches = 0
-        self.is_stuck = False  # A process outlives SIGKILL, and no other is piled on it.
+        self.is_stuck = False  # A process outlives SIGKILL. It keeps its place, so no other is piled on it.
         self._notices = notices
         self._host = Host()
         self._outcome: DriverStatus | None = None  # Of the latest try to attach.
         self._setbacks = 0
         self._start_at = 0.0
         self._rest_until = 0.0
+        self._wary_until = 0.0
+        self._empty_spells = 0
         self._init_s: float = MIN_INIT_S
         self._stepped_at = 0.0
 
@@ -75,10 +81,14 @@ class Supervisor:
                 session.heard_at = now
         self._stepped_at = now
 
-        self.is_stuck = any(s.stopped_at is not None and now - s.stopped_at > KILL_S for s in self.sessions)
+        stuck = [s for s in self.sessions if s.stopped_at is not None and now - s.stopped_at > KILL_S]
+        self.is_stuck = bool(stuck)
         if latched or host.obstacle:
             self._let_go(latched, now)
-        elif not self.is_stuck:
+        elif self.main in stuck:
+            self._outcome = STUCK
+            self._blame_driver(GpuState.HUNG, STUCK.reason)
+        else:
             self._start_sessions(now)
         for session in self.sessions:
             if session.stopped_at is None:
@@ -95,17 +105,20 @@ class Supervisor:
                 self._init_s = min(MAX_INIT_S, max(MIN_INIT_S, 2 * (now - session.started_at)))
             case InitFailed(reason):
                 self._fail(session, DriverState.WAITING, reason, now)
-            case Identified(bus_id, identity) if card := self.cards.get(session.admitted[bus_id]):
+            case Entered(bus_id):
+                session.entered = session.cards[bus_id]
+            case Identified(bus_id, identity) if card := self.cards.get(session.cards[bus_id]):
                 card.finding = card.finding._replace(identity=identity)
-            case Readings(bus_id):
-                self._pass(session, session.admitted[bus_id], now)
+            case Readings(bus_id, is_warm=True):
+                self._pass(session, session.cards[bus_id], now)
             case Lost(bus_id, reason):
-                self._condemn(session, session.admitted[bus_id], GpuState.LOST, reason, now)
+                self._condemn(session, session.cards[bus_id], GpuState.LOST, reason, now)
             case Heartbeat(stuck):
-                for binding in (session.admitted[bus_id] for bus_id in stuck):
+                for binding in (session.cards[bus_id] for bus_id in stuck):
                     if binding in session.awaited or (binding in self.cards and not self.cards[binding].sick):
-                        reason = f"an NVML call has not returned within {CALL_DEADLINE_S} s"
-                        self._condemn(session, binding, GpuState.HUNG, reason, now)
+                        self._condemn(session, binding, GpuState.HUNG, "NVML calls on it do not return", now)
+        if isinstance(message, Readings | Lost) and session.entered == session.cards[message.bus_id]:
+            session.entered = None
 
     def exited(self, session: Session, code: int, now: float) -> None:
         """The process has ended with this exit code, or with minus this signal."""
@@ -116,6 +129,10 @@ class Supervisor:
         else:
             self.trial = None
         self._rest_until = now + REST_S
+
+    @property
+    def _is_attached(self) -> bool:
+        return self._outcome is not None and self._outcome.state is DriverState.ATTACHED
 
     def _observe(self, host: Host, now: float) -> None:
         if host.leaving - self._host.leaving:
@@ -141,23 +158,19 @@ class Supervisor:
         resting = self._host.leaving and now < self._rest_until
         if not self.main and now >= self._start_at and not resting:
             self.starts += 1
-            self.main = Session(self._host, now, now, [b for b, card in self.cards.items() if not card.sick])
-        main = self.main
-        if main and main.version and main.stopped_at is None and not main.is_superseded and not self.trial:
-            self._start_trial(now)
-
-    def _start_trial(self, now: float) -> None:
-        sick = {binding: card for binding, card in self.cards.items() if card.sick}
-        first = min(sick, key=lambda binding: sick[binding].retry_at, default=None)
-        if first is None or now < sick[first].retry_at:
-            return
-        chosen = [first] if sick[first].suspect else [b for b, card in sick.items() if not card.suspect]
-        for binding in chosen:
-            sick[binding].postpone(now)
-        self.trial = Session(self._host, now, now, chosen)
+            healthy = {binding.bus_id: binding for binding, card in self.cards.items() if not card.sick}
+            self.main = Session(self._host, now, healthy, in_turn=now < self._wary_until)
+        is_running = self.main and self.main.stopped_at is None and not self.main.is_superseded
+        if is_running and not self.trial and self._is_attached:
+            due = {b.bus_id: b for b, card in self.cards.items() if card.sick and card.retry_at <= now}
+            self.trial = Session(self._host, now, due, in_turn=True) if due else None
 
     def _advance(self, session: Session, now: float) -> None:
-        if self._is_outdated(session, now):
+        if self._host.init_would_block_unbind and now - session.started_at > MAX_SPELL_S:
+            if session is self.main and session.settled_at is None:
+                self._judge_spell(session, now)
+            self._stop_all(now)
+        elif self._is_outdated(session):
             self._stop_all(now)
         elif now - session.heard_at > SILENCE_S:
             self._fail(session, DriverState.HUNG, f"the driver process was silent for {SILENCE_S} s", now)
@@ -165,45 +178,44 @@ class Supervisor:
         elif not session.version and now - session.started_at > self._init_s:
             self._init_s = min(MAX_INIT_S, 2 * self._init_s)
             self._fail(session, DriverState.HUNG, "nvmlInit did not return in time", now)
-        elif session.version and session.settled_at is None:
-            self._admit(session)
-            if not session.awaited:
-                self._settle(session, now)
+        elif session.version and session.settled_at is None and not session.awaited:
+            self._settle(session, now)
 
-    def _is_outdated(self, session: Session, now: float) -> bool:
+    def _is_outdated(self, session: Session) -> bool:
         then, host = session.host, self._host
         if not then.bound <= host.bound or not host.leaving <= then.leaving:
             return True  # It may hold a card that the kernel is waiting for.
-        if host.init_would_block_unbind and now - session.started_at > MAX_SPELL_S:
-            return True
         if session.settled_at is None:
             return False  # Arrivals wait until it has reported, so that a run of them starves no sibling.
-        if host.init_would_block_unbind:
-            return now - session.settled_at > SPELL_TAIL_S
-        return (then.bound, then.leaving) != (host.bound, host.leaving) or (session.is_superseded and not self.trial)
+        is_done = host.init_would_block_unbind or session.is_superseded
+        return (then.bound, then.leaving) != (host.bound, host.leaving) or (is_done and not self.trial)
 
-    def _admit(self, session: Session) -> None:
-        """Let the process open its cards: all at once, but suspects one at a time."""
-        for binding in list(session.queue):
-            if not (self.cards[binding].suspect and self._suspects(session)):
-                session.queue.remove(binding)
-                session.admitted[binding.bus_id] = binding
-                session.awaited.add(binding)
-
-    def _suspects(self, session: Session) -> list[Binding]:
-        return [binding for binding in session.awaited if binding in self.cards and self.cards[binding].suspect]
+    def _judge_spell(self, session: Session, now: float) -> None:
+        """The spell is over, and some cards have not answered."""
+        if len(session.awaited) == len(session.cards):
+            self._empty_spells += 1
+            if self._empty_spells >= MISSED_SPELLS:
+                reason = "an unbind is blocked, and NVML takes too long to be used without blocking it too"
+                self._fail(session, DriverState.WAITING, reason, now)
+            return
+        for binding in session.awaited & self.cards.keys():
+            self.cards[binding].missed_spells += 1
+            if self.cards[binding].missed_spells >= MISSED_SPELLS:
+                self._condemn(session, binding, GpuState.HUNG, "NVML calls on it do not return", now)
 
     def _settle(self, session: Session, now: float) -> None:
         session.settled_at = now
         if session is self.main:
-            self._outcome = DriverStatus(DriverState.ATTACHED, version=session.version)
+            if not self._is_attached:
+                self._setbacks = 0
+            self._outcome, self._empty_spells = DriverStatus(DriverState.ATTACHED, version=session.version), 0
         else:
             session.stop(now)
 
     def _pass(self, session: Session, binding: Binding, now: float) -> None:
         session.awaited.discard(binding)
         if card := self.cards.get(binding):
-            card.sick = card.suspect = False
+            card.sick, card.missed_spells = False, 0
             if session is self.main:
                 card.find(GpuState.OK)
                 if now - session.started_at > STEADY_S:
@@ -214,21 +226,25 @@ class Supervisor:
     def _condemn(self, session: Session, binding: Binding, state: GpuState, reason: str, now: float) -> None:
         session.awaited.discard(binding)
         if card := self.cards.get(binding):
-            card.fall_sick(state, reason, now)
+            card.find(state, reason)
+            card.sick = True
+            card.postpone(now if session is self.main else session.started_at)
 
     def _crashed(self, session: Session, code: int, now: float) -> None:
         cause = f"signal {-code}" if code < 0 else f"exit code {code}"
-        if session is self.main and session.version:
-            self._notices.append(Notice("driver_crashed", f"the driver process ended with {cause}"))
         if not session.version:
             self._fail(session, DriverState.WAITING, f"the driver process ended with {cause} as it started", now)
-        elif -code in (signal.SIGKILL, signal.SIGTERM):  # From outside, so no card is to blame.
-            self._back_off(session, now)
-        elif guilty := self._suspects(session):
-            self._condemn(session, guilty[0], GpuState.LOST, f"NVML crashes on it ({cause})", now)
+            return
+        if session is self.main:
+            self._notices.append(Notice("driver_crashed", f"the driver process ended with {cause}"))
+        is_its_own_doing = -code not in (signal.SIGKILL, signal.SIGTERM)
+        if is_its_own_doing:
+            self._wary_until = now + WARY_S
+        if is_its_own_doing and session.entered:
+            self._condemn(session, session.entered, GpuState.LOST, f"NVML crashes on it ({cause})", now)
+        elif self._setbacks + 1 >= CRASH_LOOP and not self._was_steady(session, now):
+            self._fail(session, DriverState.WAITING, f"the driver process keeps ending with {cause}", now)
         else:
-            for binding in self.cards.keys() & (session.admitted.values() if session is self.main else session.awaited):
-                self.cards[binding].suspect = True
             self._back_off(session, now)
 
     def _fail(self, session: Session, state: DriverState, reason: str, now: float) -> None:
@@ -241,9 +257,14 @@ class Supervisor:
 
     def _back_off(self, session: Session, now: float) -> None:
         if session is self.main:
-            steady = session.settled_at is not None and now - session.settled_at > STEADY_S
-            self._setbacks = 0 if steady else self._setbacks + 1
+            self._setbacks = 1 if self._was_steady(session, now) else self._setbacks + 1
             self._start_at = now + retry_delay(self._setbacks - 1)
+        else:
+            for binding in session.awaited & self.cards.keys():
+                self.cards[binding].postpone(session.started_at)
+
+    def _was_steady(self, session: Session, now: float) -> bool:
+        return session.settled_at is not None and now - session.settled_at > STEADY_S
 
     def _blame_driver(self, state: GpuState, reason: str | None) -> None:
         """Cards that were being read no longer are, through no fault of their own."""
@@ -253,10 +274,7 @@ class Supervisor:
 
     def _publish(self, latched: bool) -> None:
         if self.is_stuck:
-            status = DriverStatus(DriverState.HUNG, "a driver process is stuck in the kernel and outlives SIGKILL")
-            if not self.main or self.main.stopped_at is not None:
-                self._outcome = None if latched else status
-                self._blame_driver(GpuState.HUNG, status.reason)
+            status = STUCK
         elif latched and self.sessions:
             return  # `detached` promises that nothing is held.
         elif latched:

@@ -8,13 +8,25 @@ import socket
 import sys
 import threading
 import time
+from contextlib import nullcontext
 from typing import NoReturn, cast
 
 import pynvml
 
-from hostengine.core.messages import HEARTBEAT_S, Heartbeat, InitFailed, Message, Orders, Ready, frame, unframe
+from hostengine.core.messages import (
+    HEARTBEAT_S,
+    IN_TURN_FLAG,
+    Heartbeat,
+    InitFailed,
+    Message,
+    Orders,
+    Ready,
+    frame,
+    unframe,
+)
 from hostengine.driver.device import NVML_ERRORS, describe
 from hostengine.driver.sampler import Sampler
+from hostengine.driver.turns import Turns
 
 PR_SET_PDEATHSIG = 1
 
@@ -46,13 +58,14 @@ class Channel:
 
 
 def serve(arguments: list[str]) -> NoReturn:
-    """Talk to the engine on standard input, which is a socket. The argument is the module's `initstate` file."""
+    """Talk to the engine on standard input, a socket. The first argument is the module's `initstate` file."""
     # The socket closing says the same, but only this also ends a process that is stopped.
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     threading.excepthook = _crash
     channel = Channel(sys.stdin.fileno())
     threading.Thread(target=_initialise, args=(channel, arguments[0]), daemon=True).start()
 
+    turn = Turns(channel.send).take if IN_TURN_FLAG in arguments else nullcontext
     samplers: dict[str, Sampler] = {}
     while True:
         # On the same grid as the samples, so that the engine wakes once for both.
@@ -61,7 +74,7 @@ def serve(arguments: list[str]) -> NoReturn:
                 if bus_id in samplers:
                     samplers[bus_id].order(intervals)
                 else:
-                    samplers[bus_id] = Sampler(bus_id, intervals, channel.send)
+                    samplers[bus_id] = Sampler(bus_id, intervals, channel.send, turn)
                     samplers[bus_id].start()
         channel.send(Heartbeat(tuple(bus_id for bus_id, sampler in samplers.items() if sampler.device.is_stuck)))
 

@@ -25,6 +25,7 @@ class Reader:
     def __init__(self, device: Device) -> None:
         self.fields: list[Field] = []
         self.is_warming = False  # The last read was the first for some field that needs two.
+        self.has_read_all = False
         self._device = device
         self._calls: list[tuple[Callable[[], Any], list[tuple[Field, Pick]]]] = []
         self._batch: dict[Field, int] = {}
@@ -52,6 +53,7 @@ class Reader:
             if value is not None:
                 values[field.id] = field.convert(value)
         self.is_warming = len(values) < len(self.fields)
+        self.has_read_all |= not self.is_warming
         return values
 
     def _raw_values(self) -> Iterator[tuple[Field, Value]]:

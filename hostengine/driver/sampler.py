@@ -4,6 +4,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 
 from hostengine.core.fields import FIELDS, XID, Field, Kind, Missing, Value
 from hostengine.core.messages import Identified, Lost, Message, Readings
@@ -12,18 +13,25 @@ from hostengine.driver.reader import Reader
 from hostengine.driver.xids import listen_for_xids
 
 SECOND_READING_S = 0.15  # A rate has no value before it, however long its interval is.
+ASK_AGAIN_S = 60  # What a GPU supports changes with its modes, such as MIG.
+
+Turn = Callable[[str], AbstractContextManager[object]]
 
 
 class Sampler(threading.Thread):
-    def __init__(self, bus_id: str, intervals: Mapping[int, float], send: Callable[[Message], None]) -> None:
+    def __init__(
+        self, bus_id: str, intervals: Mapping[int, float], send: Callable[[Message], None], turn: Turn
+    ) -> None:
         super().__init__(name=bus_id, daemon=True)
         self.device = Device(bus_id)
-        self._send = send
+        self._send, self._turn = send, turn
         self._intervals = intervals
         self._reordered = threading.Event()
         self._readers: dict[float, Reader] = {}  # By interval, as are the times that they are due.
         self._due: dict[float, float] = {}
-        self._constants: dict[int, Value] = {}  # Not asked for again: static values, and what the GPU will not tell.
+        self._constants: dict[int, Value] = {}  # Static values.
+        self._refusals: dict[int, Value] = {}  # What the GPU will not tell.
+        self._ask_again_at = time.monotonic() + ASK_AGAIN_S
         self._failing: set[int] = set()
 
     def order(self, intervals: Mapping[int, float]) -> None:
@@ -33,30 +41,35 @@ class Sampler(threading.Thread):
 
     def run(self) -> None:
         try:
-            self._send(Identified(self.device.bus_id, self.device.open()))
-            if reason := listen_for_xids(self.device, self._send):
-                self._constants[XID.id] = reason
-            self._reordered.set()
+            with self._turn(self.device.bus_id):
+                self._send(Identified(self.device.bus_id, self.device.open()))
+                if reason := listen_for_xids(self.device, self._send):
+                    self._constants[XID.id] = reason
+                self._sample(self._start_over())
             while True:
-                wait_s = min(self._due.values()) - time.monotonic() if self._due else None
-                self._sample(self._start_over() if self._reordered.wait(wait_s) else {})
+                self._reordered.wait(min(self._due.values(), default=self._ask_again_at) - time.monotonic())
+                if time.monotonic() >= self._ask_again_at:
+                    self._refusals, self._ask_again_at = {}, time.monotonic() + ASK_AGAIN_S
+                    self._reordered.set()
+                with self._turn(self.device.bus_id):
+                    self._sample(self._start_over() if self._reordered.is_set() else {})
         except GpuLost as error:
             self._send(Lost(self.device.bus_id, str(error)))
 
     def _start_over(self) -> dict[int, Value]:
         """Follow new orders. All is sent afresh, because the engine drops the values of what it stops ordering."""
         self._reordered.clear()
-        intervals = self._intervals
+        intervals, known = self._intervals, self._constants | self._refusals
         wanted: dict[float, list[Field]] = defaultdict(list)
         for field_id, interval in intervals.items():
-            if field_id not in self._constants and FIELDS[field_id].kind is not Kind.EVENT:
+            if field_id not in known and FIELDS[field_id].kind is not Kind.EVENT:
                 wanted[interval].append(FIELDS[field_id])
         for interval in self._readers.keys() - wanted.keys():
             self._readers.pop(interval).select([])
         for interval, fields in wanted.items():
             self._readers.setdefault(interval, Reader(self.device)).select(fields)
         self._due = dict.fromkeys(self._readers, time.monotonic())
-        return {field_id: value for field_id, value in self._constants.items() if field_id in intervals}
+        return {field_id: value for field_id, value in known.items() if field_id in intervals}
 
     def _sample(self, values: dict[int, Value]) -> None:
         start = time.monotonic()
@@ -70,19 +83,23 @@ class Sampler(threading.Thread):
                     self._due[interval] = min(self._due[interval], time.monotonic() + SECOND_READING_S)
         if self._failing and all(f.id in self._failing for reader in self._readers.values() for f in reader.fields):
             raise GpuLost("every NVML call on it fails")
-        self._send(Readings(self.device.bus_id, start, time.monotonic() - first_due, values))
+        is_warm = all(reader.has_read_all for reader in self._readers.values())
+        self._send(Readings(self.device.bus_id, start, time.monotonic() - first_due, values, is_warm))
 
     def _read(self, reader: Reader) -> dict[int, Value]:
         values = reader.read()
-        known = len(self._constants)
+        settled = set()
         for field_id, value in values.items():
             if value is Missing.FAILED or value is Missing.TIMED_OUT:
                 self._failing.add(field_id)
                 continue
             self._failing.discard(field_id)
-            is_static = FIELDS[field_id].kind is Kind.STATIC and value is not Missing.OUT_OF_RANGE
-            if is_static or value is Missing.NOT_SUPPORTED or value is Missing.NO_PERMISSION:
+            if value is Missing.NOT_SUPPORTED or value is Missing.NO_PERMISSION:
+                self._refusals[field_id] = value
+                settled.add(field_id)
+            elif FIELDS[field_id].kind is Kind.STATIC and value is not Missing.OUT_OF_RANGE:
                 self._constants[field_id] = value
-        if len(self._constants) > known:
-            reader.select([field for field in reader.fields if field.id not in self._constants])
+                settled.add(field_id)
+        if settled:
+            reader.select([field for field in reader.fields if field.id not in settled])
         return values

@@ -26,9 +26,13 @@ class Child:
         with theirs:
             # Its own session keeps the terminal's Ctrl-C for the engine.
             self._process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
+        try:
+            threading.Thread(target=self._wait, daemon=True).start()
+        except RuntimeError as error:  # At a limit on tasks.
+            self.kill()
+            raise OSError(error) from None
         self._socket.setblocking(False)
         self._loop.add_reader(self._socket.fileno(), self._read)
-        threading.Thread(target=self._wait, daemon=True).start()
 
     def order(self, orders: Orders) -> None:
         """Called at every step, so what does not fit into the socket now goes at the next one."""

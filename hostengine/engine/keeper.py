@@ -25,9 +25,10 @@ def restore(database: Database) -> tuple[Definitions, Journal]:
     try:
         definitions, events = database.load()
     except Damaged as damage:
-        definitions, journal = restore(database)
-        journal.record(Notice("store_damaged", f"{damage}: starting without its groups, watches and events"))
-        return definitions, journal
+        empty, journal = restore(database)
+        lost = "its events" if damage.salvaged else "its groups, watches and events"
+        journal.record(Notice("store_damaged", f"{damage}: starting without {lost}"))
+        return damage.salvaged or empty, journal
     return definitions, Journal(events)
 
 
@@ -53,8 +54,9 @@ class Keeper:
             raise Refusal(Code.STORAGE, f"nothing was changed: {self.database.path} is not taking writes") from None
         try:
             definitions = change(self._node)
-            await self._save(definitions)
-            self._node.adopt(definitions)
+            if definitions is not self._node.definitions:
+                await self._save(definitions)
+                self._node.adopt(definitions)
         except StoreError as error:
             raise Refusal(Code.STORAGE, f"nothing was changed: {error}") from None
         finally:
@@ -68,8 +70,10 @@ class Keeper:
                 await asyncio.wait_for(self._behind.wait(), RETRY_S)
             if self._behind.is_set() or self.error:
                 self._behind.clear()
-                with suppress(Refusal):
-                    await self.commit(lambda node: node.definitions)
+                async with self._turn:
+                    with suppress(StoreError):
+                        await self._save(self._node.definitions)
+                self._changed()
 
     async def _save(self, definitions: Definitions) -> None:
         self._node.amendments.clear()
@@ -80,7 +84,7 @@ class Keeper:
             except Damaged as damage:
                 self._journal.record(Notice("store_damaged", f"{damage}: a new one is written from memory"))
                 await asyncio.to_thread(self.database.save, definitions, self._journal.since(0))
-        except (StoreError, Damaged) as failure:
+        except (StoreError, Damaged, RuntimeError) as failure:  # The last is a thread that cannot start.
             error = str(failure)
             raise StoreError(error) from None
         finally:

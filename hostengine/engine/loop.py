@@ -1,7 +1,6 @@
 """Observes, lets the core decide, and acts. Start-up, hotplug and recovery are all this one loop."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,11 +10,11 @@ from typing import NamedTuple
 from hostengine.core import limits
 from hostengine.core.definitions import Definitions
 from hostengine.core.errors import Code, Refusal
-from hostengine.core.messages import InitFailed, Message
+from hostengine.core.messages import IN_TURN_FLAG, InitFailed, Message
 from hostengine.core.node import Node
 from hostengine.core.plan import LiveWatch
 from hostengine.core.sessions import Session
-from hostengine.core.states import STARTING, DriverState, Notice
+from hostengine.core.states import STARTING, Notice
 from hostengine.core.supervisor import KILL_S, MAX_INIT_S
 from hostengine.engine.child import Child
 from hostengine.engine.clock import WallClock
@@ -23,8 +22,6 @@ from hostengine.engine.keeper import Change, Keeper, restore
 from hostengine.hotplug.sysfs import Sysfs
 from hostengine.hotplug.uevents import follow_uevents
 from hostengine.store.database import Database
-
-log = logging.getLogger(__name__)
 
 POLL_S = 0.25
 ATTACH_S = MAX_INIT_S + 20
@@ -56,7 +53,7 @@ class Engine:
         self._driver_command = [*driver_command, sysfs.initstate]
         self._children: dict[Session, Child] = {}
         self._waiters: dict[asyncio.Event, Callable[[], object]] = {}
-        self._blindness: str | None = None
+        self._attaching: asyncio.Task[None] | None = None
         if definitions.detached_in_boot not in (None, sysfs.boot_id()):
             self.node.amend(lambda stored: stored.with_latch(None))
 
@@ -105,14 +102,13 @@ class Engine:
         return await self.keeper.commit(change)
 
     async def detach(self) -> None:
-        boot_id, supervisor = self._sysfs.boot_id(), self.node.supervisor
-        if not self.node.definitions.is_latched:
-            await self.change(lambda node: node.definitions.with_latch(boot_id))
-        await self.until(lambda: not supervisor.sessions or not self.node.definitions.is_latched, KILL_S + 2 * POLL_S)
-        await self.stored()
-        if not self.node.definitions.is_latched:
+        boot_id, node = self._sysfs.boot_id(), self.node
+        node.is_attaching = False
+        await self.change(lambda node: node.definitions.with_latch(boot_id))
+        await self._let_go()
+        if not node.keeps_off:
             raise Refusal(Code.DETACH_FAILED, "cannot detach: an attach was requested meanwhile")
-        if supervisor.sessions:
+        if node.supervisor.sessions:
             raise Refusal(
                 Code.DETACH_FAILED,
                 "cannot detach: the driver process is stuck in the kernel, outlives SIGKILL and still holds the "
@@ -120,23 +116,16 @@ class Engine:
             )
 
     async def attach(self) -> None:
-        self._poll(thorough=True)
-        latch = self.node.definitions.detached_in_boot
-        cause = self.node.host.obstacle or await self._try_to_attach()
-        if cause and latch is not None:
-            # A failed request changes nothing, and retries must not race the operator's next rmmod.
-            self.node.amend(lambda definitions: definitions.with_latch(latch))
-            self._step()
-            await self.until(lambda: not self.node.supervisor.sessions, KILL_S)
-        await self.stored()
-        if cause:
-            raise Refusal(Code.ATTACH_FAILED, f"cannot attach: {cause}")
+        """Requests that come while one is under way share its outcome."""
+        if not self._attaching or self._attaching.done():
+            self._attaching = asyncio.create_task(self._attach())
+        await asyncio.shield(self._attaching)
 
     @contextmanager
     def stream(self, watch: LiveWatch | None = None) -> Iterator[None]:
         """Hold one of the places for a stream, and its watch with it."""
         if self.streams >= limits.STREAMS:
-            raise Refusal(Code.LIMIT, f"the limit of {limits.STREAMS} open streams is reached")
+            raise Refusal(Code.LIMIT, f"the limit of {limits.STREAMS} open streams is reached: end a dmon first")
         watches = [watch] if watch else []
         self.streams += 1
         self.node.live += watches
@@ -148,36 +137,44 @@ class Engine:
             self.node.live = [other for other in self.node.live if other not in watches]
             self._step()
 
-    async def _try_to_attach(self) -> str | None:
-        """Returns the cause of a failure."""
+    async def _attach(self) -> None:
         node, supervisor = self.node, self.node.supervisor
         failures = supervisor.failed_attaches
-        supervisor.retry_now()
-        if node.definitions.is_latched:
-            await self.change(lambda node: node.definitions.with_latch(None))
-        self._step()
 
         def cause() -> str | None:
-            if node.definitions.is_latched:
+            if not node.is_attaching:
                 return "a detach was requested meanwhile"
             if self.is_stopping:
                 return "the engine is stopping"
             has_failed = supervisor.failed_attaches > failures or supervisor.is_stuck or node.host.obstacle
             return supervisor.status.reason if has_failed else None
 
-        if await self.until(lambda: supervisor.is_settled or cause(), ATTACH_S):
-            return None if supervisor.status.state is DriverState.ATTACHED else cause()
-        return f"the driver gave no answer in {ATTACH_S} s"
+        node.is_attaching = True
+        try:
+            supervisor.retry_now()
+            self._poll(thorough=True)
+            await self.until(lambda: supervisor.is_settled or cause(), ATTACH_S)
+            if not (node.is_attaching and supervisor.is_settled):
+                raise Refusal(Code.ATTACH_FAILED, f"cannot attach: {cause() or 'the driver gave no answer in time'}")
+            await self.change(lambda node: node.definitions.with_latch(None))
+        finally:
+            # After a failure the latch holds again, so that no retry races the operator's next rmmod.
+            node.is_attaching = False
+            self._step()
+            await self._let_go()
+
+    async def _let_go(self) -> None:
+        """If the latch holds, wait until every driver process has exited or counts as stuck."""
+        await self.until(lambda: not self.node.keeps_off or not self.node.supervisor.sessions, KILL_S + 2 * POLL_S)
+        await self.stored()
 
     # The loop.
 
     def _poll(self, thorough: bool = False) -> None:
         try:
-            self.node.host, self._blindness = self._sysfs.poll(thorough), None
+            self.node.host = self._sysfs.poll(thorough)
         except OSError as error:
-            if str(error) != self._blindness:
-                log.warning("cannot read the host's state, so the last view of it stands: %s", error)
-            self._blindness = str(error)
+            self.node.host = self.node.host._replace(error=str(error))
         self._step()
 
     def _hear(self, session: Session, message: Message) -> None:
@@ -210,7 +207,7 @@ class Engine:
         if session not in self._children:
             try:
                 hear, exited = partial(self._hear, session), partial(self._exited, session)
-                self._children[session] = Child(self._driver_command, hear, exited)
+                self._children[session] = Child(self._driver_command + [IN_TURN_FLAG] * session.in_turn, hear, exited)
             except OSError as error:
                 now = time.monotonic()
                 self.node.hear(session, InitFailed(f"cannot start the driver process: {error}"), now)

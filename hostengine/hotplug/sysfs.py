@@ -50,13 +50,17 @@ class Sysfs:
     def _survey(self, links: dict[str, int]) -> dict[str, str | None]:
         folder = f"{self._root}/sys/bus/pci/devices"
         known, self._is_gpu = self._is_gpu, {}
-        for device in _devices(folder).items():
-            if (is_gpu := known[device] if device in known else _is_gpu(f"{folder}/{device[0]}")) is not None:
-                self._is_gpu[device] = is_gpu
         cards: dict[str, str | None] = {}
-        for name in sorted(name for (name, _), is_gpu in self._is_gpu.items() if is_gpu):
-            driver = "nvidia" if name in links else _other_driver(f"{folder}/{name}")
-            cards[_bus_id(name)] = driver
+        for name, inode in sorted(_devices(folder).items()):
+            try:
+                is_gpu = known[name, inode] if (name, inode) in known else _is_gpu(f"{folder}/{name}")
+                if is_gpu is not None:
+                    self._is_gpu[name, inode] = is_gpu
+                if is_gpu:
+                    cards[_bus_id(name)] = "nvidia" if name in links else _other_driver(f"{folder}/{name}")
+            except OSError:  # One device, which may not even be a GPU, must not hide an unbind.
+                if name in links or _bus_id(name) in self._host.cards:
+                    cards[_bus_id(name)] = "nvidia" if name in links else None
         return cards
 
 

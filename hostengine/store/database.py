@@ -4,7 +4,7 @@ import json
 import os
 import sqlite3
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import count
 from pathlib import Path
 
@@ -28,7 +28,7 @@ _EVENT = TypeAdapter(Event)
 
 
 class Damaged(Exception):
-    pass
+    salvaged: Definitions | None = None  # If they could still be read.
 
 
 class Database:
@@ -49,7 +49,10 @@ class Database:
         except (sqlite3.Error, OSError, ValueError) as error:
             if not _is_damage(error):
                 raise StoreError(f"cannot open {self.path}: {error}") from None
-            raise self._move_away(error) from None
+            salvaged = self._salvage()
+            damage = self._move_away(error)
+            damage.salvaged = salvaged
+            raise damage from None
         self._definitions, self._last_seq = definitions, events[-1]["seq"] if events else 0
         return definitions, events
 
@@ -81,11 +84,14 @@ class Database:
                 raise StoreError(f"{self.path} has format {version}, from a newer release: upgrade, or move it away")
             if (verdict := connection.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
                 raise ValueError(verdict)
-            document = connection.execute("SELECT body FROM documents WHERE name = 'definitions'").fetchone()
             rows = connection.execute("SELECT body FROM events ORDER BY seq").fetchall()
-        definitions = _DEFINITIONS.validate_json(document[0]) if document else Definitions()
-        definitions.check()
-        return definitions, [_EVENT.validate_json(body) for (body,) in rows]
+            return _definitions_in(connection) or Definitions(), [_EVENT.validate_json(body) for (body,) in rows]
+
+    def _salvage(self) -> Definitions | None:
+        """Most of the file is events, so that is where most damage falls."""
+        with suppress(sqlite3.Error, ValueError), closing(sqlite3.connect(self.path, timeout=BUSY_S)) as connection:
+            return _definitions_in(connection)
+        return None
 
     def _write(self, definitions: Definitions, events: list[Event]) -> None:
         with closing(sqlite3.connect(self.path, timeout=BUSY_S)) as connection, connection:
@@ -108,6 +114,14 @@ class Database:
             raise StoreError(f"{self.path} is damaged, and cannot be set aside: {failure}") from None
         self.set_aside = [*self.set_aside, str(aside)]
         return Damaged(f"{self.path} was damaged ({str(error).splitlines()[0]}), and is set aside as {aside}")
+
+
+def _definitions_in(connection: sqlite3.Connection) -> Definitions | None:
+    if not (row := connection.execute("SELECT body FROM documents WHERE name = 'definitions'").fetchone()):
+        return None
+    definitions = _DEFINITIONS.validate_json(row[0])
+    definitions.check()
+    return definitions
 
 
 def _is_damage(error: Exception) -> bool:

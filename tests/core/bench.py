@@ -10,6 +10,7 @@ from hostengine.core.fields import FIELDS, Kind
 from hostengine.core.host import Binding, Host
 from hostengine.core.messages import (
     CALL_DEADLINE_S,
+    Entered,
     Heartbeat,
     Identified,
     Identity,
@@ -49,9 +50,9 @@ class Bench:
         self.now = 1000.0
         self.version, self.module = version, "live"
         self.init_s, self.init_error = 0, None
-        self.silent, self.unkillable = set(), False
+        self.silent, self.immortal, self.unkillable = set(), set(), False
         self.cards = {}
-        self._inodes, self._opened = count(), {}
+        self._inodes, self._opened, self._identified = count(), {}, set()
         for slot in range(gpus):
             self.plug(slot, slot)
 
@@ -112,7 +113,7 @@ class Bench:
 
     def _play(self, session, cards):
         if session.stopped_at is not None:
-            return None if self.unkillable else self.exit(session, -signal.SIGKILL)
+            return None if self.unkillable or session in self.immortal else self.exit(session, -signal.SIGKILL)
         if session in self.silent:
             return None
         if not session.version:
@@ -125,11 +126,12 @@ class Bench:
             if bus_id not in opened:
                 card.opened += 1
                 opened[bus_id] = self.now
-                if not card.fault:
-                    self.say(session, Identified(bus_id, Identity(card.uuid, "Bench GPU", card.index, 7)))
             if opened[bus_id] is None:
                 continue
-            if card.fault == "crash":
+            if session.in_turn:
+                self.say(session, Entered(bus_id))
+            is_new = (session, bus_id) not in self._identified
+            if card.fault == "crash" or (card.fault == "late crash" and not is_new):
                 return self.exit(session, -signal.SIGSEGV)
             if card.fault == "lost":
                 opened[bus_id] = None
@@ -137,6 +139,9 @@ class Bench:
             elif card.fault == "hang":
                 stuck += [bus_id] * (self.now - opened[bus_id] > CALL_DEADLINE_S)
             else:
+                if is_new:
+                    self._identified.add((session, bus_id))
+                    self.say(session, Identified(bus_id, Identity(card.uuid, "Bench GPU", card.index, 7)))
                 opened[bus_id] = self.now
                 polled = [field for field in intervals if FIELDS[field].kind is Kind.POLLED]
                 self.say(

@@ -9,7 +9,7 @@ from hostengine.core.definitions import ALL_GPUS
 from hostengine.core.errors import Refusal
 from hostengine.core.fields import FIELDS, XID, Missing
 from hostengine.core.messages import Readings
-from hostengine.core.plan import EVENT_SAMPLES, LiveWatch, Need, Retention
+from hostengine.core.plan import EVENT_SAMPLES, LiveWatch, Need
 from tests.core.bench import POWER_LIMIT, TEMP, bus
 
 
@@ -19,7 +19,7 @@ def intervals(bench, field):
 
 def series_of(field, interval_s, max_age_s=None):
     series = Series(FIELDS[field])
-    series.follow(Need(interval_s, max_age_s and Retention(interval_s, max_age_s)))
+    series.follow(Need(interval_s, {interval_s: max_age_s} if max_age_s else {}))
     return series
 
 
@@ -41,14 +41,13 @@ def test_each_watch_has_its_own_interval_and_age(bench):
         assert age - interval <= bench.now - times[0] <= age
 
 
-def test_deleting_a_fast_watch_leaves_a_slow_ones_history(bench):
-    bench.watch(ALL_GPUS, POWER_LIMIT, interval_s=10, max_age_s=300)
-    oldest = bench.run(100).samples(0, POWER_LIMIT)[0]
-    fast = bench.watch(ALL_GPUS, POWER_LIMIT, interval_s=0.25, max_age_s=1)
-    bench.run(100).change(changes.delete_watch, fast)
-    assert bench.run(20).samples(0, POWER_LIMIT)[0] == oldest
-    assert bench.node.cache.surplus_bytes > 0
-    assert bench.run(400).node.cache.surplus_bytes <= 4 * limits.SAMPLE_BYTES
+def test_a_brief_fast_watch_and_a_long_slow_one_each_keep_their_own(bench):
+    bench.watch(ALL_GPUS, POWER_LIMIT, interval_s=10, max_age_s=limits.MAX_AGE_S)
+    fast = bench.watch(ALL_GPUS, POWER_LIMIT, interval_s=0.25, max_age_s=2)
+    times = [time for time, _ in bench.run(100).samples(0, POWER_LIMIT)]
+    assert [later - earlier for earlier, later in pairwise(times)] == [8.75, *[10] * 8, 9, *[0.25] * 8]
+    bench.change(changes.delete_watch, fast)
+    assert [time for time, _ in bench.samples(0, POWER_LIMIT)] == [*times[:10], 1100]
 
 
 def test_a_live_watch_speeds_up_reads_and_adds_nothing_to_a_history(bench):
@@ -83,7 +82,8 @@ def test_a_numeric_sample_takes_about_16_bytes_however_long_the_watch_runs():
     series = series_of(TEMP, 1, max_age_s=10_000)
     for time in range(50_000):
         series.record(time, 40)
-    assert 16 <= (sys.getsizeof(series.history.times) + sys.getsizeof(series.history.values)) / 10_000 < 18
+    history = series.histories[1]
+    assert 16 <= (sys.getsizeof(history.times) + sys.getsizeof(history.values)) / 10_000 < 18
 
 
 def test_a_counter_keeps_all_its_digits():
@@ -109,8 +109,8 @@ def test_what_would_go_over_the_budget_is_refused(bench):
 
 
 def test_the_budget_holds_when_more_gpus_attach(bench, monkeypatch):
-    monkeypatch.setattr(limits, "HISTORY_BYTES", 4 * 101 * limits.SAMPLE_BYTES)
-    bench.watch(ALL_GPUS, POWER_LIMIT, interval_s=1, max_age_s=100)
+    monkeypatch.setattr(limits, "HISTORY_BYTES", 4 * 1040 * limits.SAMPLE_BYTES)
+    bench.watch(ALL_GPUS, POWER_LIMIT, interval_s=0.25, max_age_s=250)
     for slot in range(4, 8):
         bench.plug(slot, slot)
-    assert 0.9 < bench.run(200).node.cache.history_bytes / limits.HISTORY_BYTES < 1.1
+    assert 0.9 < bench.run(300).node.cache.history_bytes / limits.HISTORY_BYTES < 1.1

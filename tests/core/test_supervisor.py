@@ -169,3 +169,55 @@ def test_an_xid_waits_for_its_gpus_id():
     bench.cards[3].fault = "hang"
     bench.run(1).say(bench.supervisor.main, Xid(bus(2), bench.now, 79))
     assert [(notice.gpu, notice.data["xid"]) for notice in bench.run(6).notices("xid")] == [(2, 79)]
+
+
+def test_a_gpu_that_crashes_only_after_a_good_reading_is_still_found(bench):
+    bench.cards[1].fault = "late crash"
+    assert worst_sibling_age(bench, 120) < 2
+    assert {notice.gpu for notice in bench.notices("gpu_lost")} == {1}
+
+
+def test_crashes_that_no_gpu_explains_are_a_failure_of_the_driver(bench):
+    for _ in range(4):
+        bench.time_until(lambda: bench.supervisor.main and bench.supervisor.main.settled_at)
+        bench.exit(bench.supervisor.main, -signal.SIGABRT)
+    assert (bench.problems, set(bench.states.values())) == (["driver_unusable"], {"lost"})
+    assert bench.run(6).problems == []
+
+
+def test_many_sick_gpus_are_each_tried_every_10_s():
+    bench = Bench(gpus=6).run(1)
+    for slot, fault in enumerate(["hang", "hang", "hang", "crash", "crash"]):
+        bench.cards[slot].fault = fault
+    for slot in list(range(5)) * 3:
+        card = bench.run(3).cards[slot]
+        assert bench.time_until(lambda card=card, tries=card.opened: card.opened > tries) <= 10
+
+
+def test_a_stuck_trial_does_not_end_the_monitoring_of_the_others(bench):
+    bench.cards[1].fault = "hang"
+    bench.time_until(lambda: bench.supervisor.trial)
+    bench.immortal.add(trial := bench.supervisor.trial)
+    assert bench.run(30).driver == "hung"
+    bench.plug(4, 4)
+    assert worst_sibling_age(bench, 30) < 2
+    assert (bench.supervisor.trial, bench.states[4]) == (trial, "ok")
+
+
+def test_spells_tell_the_truth_about_a_slow_init_a_hang_and_a_recovery():
+    bench = Bench(version="535.1").run(1)
+    bench.unbind(1, blocked=True)
+    bench.init_s = 3
+    assert (bench.run(10).driver, bench.states[0], bench.problems) == ("waiting", "lost", ["driver_unusable"])
+    bench.init_s, bench.cards[2].fault = 0.75, "hang"
+    assert (bench.run(20).driver, bench.states) == ("attached", {0: "ok", 1: "detached", 2: "hung", 3: "ok"})
+    bench.cards[2].fault = None
+    assert bench.time_until(lambda: bench.states[2] == "ok") <= 10
+
+
+def test_a_failing_requested_attach_raises_no_problem_and_drops_no_member(bench):
+    group = bench.group(0, 1)
+    bench.latch().unbind(1)
+    bench.init_error, bench.node.is_attaching = "mismatch", True
+    assert bench.run(2).supervisor.status.reason == "mismatch"
+    assert (bench.notices("node_problem"), len(bench.node.pending(group))) == ([], 2)

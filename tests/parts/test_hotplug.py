@@ -79,3 +79,8 @@ def test_uevents_wake_the_engine_also_after_an_overflow():
     if done.stdout == "no libudev\n":
         pytest.skip("needs libudev")
     assert done.stdout.split() == ["bind", "flood", "unbind"]
+
+
+def test_one_unreadable_device_hides_nothing(machine):
+    (machine.root / "sys/bus/pci/devices/0000:01:00.0/vendor").mkdir(parents=True)
+    assert bound(Sysfs(machine.root).poll()) == [FIRST, SECOND]

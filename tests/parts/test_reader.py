@@ -2,6 +2,7 @@
 
 import struct
 from collections import Counter
+from contextlib import nullcontext
 
 import pynvml
 import pytest
@@ -52,7 +53,7 @@ def sample(nvml, monkeypatch):
     samplers = []
 
     def start(intervals):
-        samplers.append(Sampler(H100, intervals, (messages := []).append))
+        samplers.append(Sampler(H100, intervals, (messages := []).append, nullcontext))
         samplers[-1].start()
         return samplers[-1], messages
 
@@ -153,7 +154,7 @@ def test_static_and_unsupported_fields_are_asked_for_once_and_sent_again_with_ne
 def test_a_rate_has_a_value_long_before_its_interval_is_over(sample):
     _, messages = sample({449: 86_400, 1001: 86_400})
     until(lambda: {field for values in readings(messages) for field in values}, {449, 1001})
-    assert readings(messages)[0] == {}
+    assert [(bool(message.values), message.is_warm) for message in messages[1:3]] == [(False, False), (True, True)]
 
 
 def test_a_gpu_on_which_everything_fails_is_lost(nvml, sample):
@@ -161,3 +162,12 @@ def test_a_gpu_on_which_everything_fails_is_lost(nvml, sample):
     until(lambda: readings(messages))
     nvml.answers["*"] = lambda *arguments: pynvml.NVML_ERROR_UNKNOWN
     until(lambda: messages[-1], Lost(H100, "every NVML call on it fails"))
+
+
+def test_an_unsupported_field_is_asked_for_again_after_a_while(nvml, sample, monkeypatch):
+    monkeypatch.setattr("hostengine.driver.sampler.ASK_AGAIN_S", 0.1)
+    nvml.answers["nvmlDeviceGetPowerUsage"] = lambda *arguments: pynvml.NVML_ERROR_NOT_SUPPORTED
+    _, messages = sample({POWER: 0.01})
+    assert until(lambda: readings(messages))[0] == {POWER: Missing.NOT_SUPPORTED}
+    nvml.answers.clear()
+    until(lambda: isinstance(readings(messages)[-1].get(POWER), float))

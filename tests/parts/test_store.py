@@ -9,6 +9,7 @@ from hostengine.core import limits
 from hostengine.core.definitions import Definitions, FieldGroup, Group, Watch
 from hostengine.core.states import Notice
 from hostengine.engine.journal import Journal
+from hostengine.engine.keeper import restore
 from hostengine.store import StoreError
 from hostengine.store.database import Damaged, Database
 from hostengine.store.folder import claim
@@ -123,3 +124,9 @@ def test_a_bad_token_is_refused(tmp_path, text):
 def test_a_token_file_as_editors_save_it(tmp_path, encoding):
     (tmp_path / "token").write_bytes(" secret \r\n\r\n".encode(encoding))
     assert read_token(tmp_path / "token") == "secret"
+
+
+def test_a_damaged_event_does_not_cost_the_definitions(database, tmp_path):
+    database.path.write_bytes(database.path.read_bytes().replace(b'"xid": 150}', b'"xid": 150]'))
+    definitions, journal = restore(Database(tmp_path))
+    assert (definitions, [event["kind"] for event in journal.since(0)]) == (DEFINITIONS, ["store_damaged"])
