@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator, Sequence
 from urllib.parse import quote
 
+from dcgmi_py.errors import Refused
 from dcgmi_py.transport import Transport
 
 TYPE_CHECKING = False
@@ -63,20 +64,20 @@ class Client:
         return self._http.request("GET", "/v1/groups")
 
     def group(self, group: int) -> Group:
-        return self._http.request("GET", f"/v1/groups/{group}")
+        return self._http.request("GET", f"/v1/groups/{_segment(group)}")
 
     def create_group(self, name: str, entities: Sequence[int | str] = ()) -> Group:
         return self._http.request("POST", "/v1/groups", {"name": name, "entities": entities})
 
     def delete_group(self, group: int) -> None:
         """Delete a group, and its watches with it."""
-        self._http.request("DELETE", f"/v1/groups/{group}")
+        self._http.request("DELETE", f"/v1/groups/{_segment(group)}")
 
     def add_to_group(self, group: int, entities: Sequence[int | str]) -> Group:
-        return self._http.request("POST", f"/v1/groups/{group}/entities", {"entities": entities})
+        return self._http.request("POST", f"/v1/groups/{_segment(group)}/entities", {"entities": entities})
 
     def remove_from_group(self, group: int, entities: Sequence[int | str]) -> Group:
-        return self._http.request("DELETE", f"/v1/groups/{group}/entities", entities=entities)
+        return self._http.request("DELETE", f"/v1/groups/{_segment(group)}/entities", entities=entities)
 
     def fields(self) -> list[Field]:
         return self._http.request("GET", "/v1/fields")
@@ -88,19 +89,19 @@ class Client:
         return self._http.request("GET", "/v1/field-groups")
 
     def field_group(self, field_group: int) -> FieldGroup:
-        return self._http.request("GET", f"/v1/field-groups/{field_group}")
+        return self._http.request("GET", f"/v1/field-groups/{_segment(field_group)}")
 
     def create_field_group(self, name: str, fields: Sequence[int | str]) -> FieldGroup:
         return self._http.request("POST", "/v1/field-groups", {"name": name, "fields": fields})
 
     def delete_field_group(self, field_group: int) -> None:
-        self._http.request("DELETE", f"/v1/field-groups/{field_group}")
+        self._http.request("DELETE", f"/v1/field-groups/{_segment(field_group)}")
 
     def watches(self) -> list[Watch]:
         return self._http.request("GET", "/v1/watches")
 
     def watch(self, watch: int) -> Watch:
-        return self._http.request("GET", f"/v1/watches/{watch}")
+        return self._http.request("GET", f"/v1/watches/{_segment(watch)}")
 
     def create_watch(
         self,
@@ -116,7 +117,7 @@ class Client:
         return self._http.request("POST", "/v1/watches", what | {"interval_s": interval_s, "max_age_s": max_age_s})
 
     def delete_watch(self, watch: int) -> None:
-        self._http.request("DELETE", f"/v1/watches/{watch}")
+        self._http.request("DELETE", f"/v1/watches/{_segment(watch)}")
 
     def samples(self, gpu: int | str, field: int | str, *, since: float | None = None) -> list[Sample]:
         """The cached samples, oldest first. `since` is in Unix seconds."""
@@ -132,6 +133,8 @@ class Client:
         interval_s: float = 1,
     ) -> Generator[Round]:
         """Sample all GPUs, a group or `entities` until the generator is closed. This needs no token."""
+        if entities is not None and not entities:  # A query cannot tell an empty list from none.
+            raise Refused(422, "invalid", "entities is empty: leave it out to sample all GPUs")
         return self._http.stream(
             "/v1/samples/stream",
             fields=fields,

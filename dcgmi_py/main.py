@@ -34,6 +34,9 @@ class Parser(argparse.ArgumentParser):
 
 
 def main() -> None:
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # It is closed, and `print` would fall back on the other.
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     try:
         _run(sys.argv[1:])
         sys.stdout.flush()

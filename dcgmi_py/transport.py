@@ -27,13 +27,12 @@ class Transport:
             raise ClientError(f"{scheme}:// is not supported: give HOST[:PORT], or https://HOST[:PORT] for TLS")
         try:
             host, self._port = locations.split_address(rest.removesuffix("/"), locations.API_PORT)
-            self._token = None if token is None else locations.checked_token(token, "the given token")
         except ValueError as error:
             raise ClientError(str(error)) from None
         self._uses_tls = scheme == "https"
         # By name, ::1 would be tried first, where any user could be listening for the token.
         self._host = "127.0.0.1" if not host or (host.lower() == "localhost" and not self._uses_tls) else host
-        self._ca_file, self._timeout_s = ca_file, timeout_s
+        self._token, self._ca_file, self._timeout_s = token, ca_file, timeout_s
         self.simulated: bool | None = None  # Known from the first answer on.
 
     def request(self, method: str, path: str, body: object = None, extra_s: float = 0, **query: object) -> Any:
@@ -44,6 +43,8 @@ class Transport:
         """The data of each server-sent event. Closing the generator closes the connection."""
         with self._exchange("GET", path, None, query, max(self._timeout_s, STREAM_SILENCE_S)) as response:
             for line in response:
+                if line.startswith(b"event: error"):
+                    raise Refused(404, **json.loads(next(response).removeprefix(b"data:")))
                 if line.startswith(b"data:"):
                     yield json.loads(line.removeprefix(b"data:"))
         raise Unreachable(f"the engine at {self._address} ended the stream: it is stopping")
@@ -56,7 +57,8 @@ class Transport:
     def _exchange(
         self, method: str, path: str, body: object, query: dict[str, object], timeout_s: float
     ) -> Iterator[HTTPResponse]:
-        headers = {} if method == "GET" else {"Authorization": f"Bearer {self._token or self._local_token()}"}
+        token, origin = (None, "") if method == "GET" else self._find_token()
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
         if parameters := {name: value for name, value in query.items() if value is not None}:
             path += "?" + urlencode(parameters, doseq=True, errors="replace")
         content = None if body is None else json.dumps(body, default=list)
@@ -67,6 +69,8 @@ class Transport:
             connection.request(method, path, content, headers | {"Content-Type": "application/json"})
             with connection.getresponse() as response:
                 self.simulated = response.getheader(locations.SIMULATED_HEADER) == "true"
+                if response.status == 401:
+                    raise _unauthorized(f"{origin} is not this engine's token")
                 if response.status >= 300:
                     error = json.load(response)
                     raise Refused(response.status, error["code"], error["message"])
@@ -99,6 +103,8 @@ class Transport:
             return f"the engine at {self._address} did not answer in time"
         if isinstance(error, ssl.SSLCertVerificationError):
             return f"the certificate of {self._address} is not trusted ({error.verify_message}): see --ca-file"
+        if isinstance(error, ssl.SSLError):
+            return f"TLS with {self._address} failed ({error.reason}): leave out https:// if the engine has no TLS"
         if isinstance(error, OSError) and not isinstance(error, ConnectionError):
             return f"cannot reach an engine at {self._address}: {error}"
         if self.simulated is not None and isinstance(error, ConnectionError | HTTPException):
@@ -108,21 +114,30 @@ class Transport:
             "it may be DCGM, the metrics port, or an engine that needs https://"
         )
 
-    def _local_token(self) -> str:
-        """The token in the default state folder, which is never sent off this machine."""
-        advice = "set $DCGMI_TOKEN or give --token-file, with the token in the engine's state folder"
-        if not locations.is_loopback(self._host):
-            raise Refused(401, "unauthorized", f"a change on {self._address} needs its token: {advice}")
+    def _find_token(self) -> tuple[str, str]:
+        """The token, and where it is from."""
+        try:
+            if self._token is not None:
+                return locations.checked_token(self._token, "the given text"), "the given token"
+            path = self._default_token_file()
+            return locations.read_token(path), path
+        except PermissionError as error:
+            raise _unauthorized(f"a change needs the token, and reading {error.filename} needs sudo") from None
+        except FileNotFoundError as error:
+            raise _unauthorized(f"a change needs the token, and there is none at {error.filename}") from None
+        except (OSError, ValueError) as error:
+            raise _unauthorized(str(error)) from None
+
+    def _default_token_file(self) -> str:
+        if not locations.is_loopback(self._host):  # The token of this machine never leaves it.
+            raise _unauthorized(f"a change on {self._address} needs its token")
         self.request("GET", "/v1/driver")  # Tells a simulated engine, which has its own token, from a real one.
         path = os.path.join(locations.default_state_dir(bool(self.simulated)), "token")
         if not self.simulated and not os.path.exists(path) and os.path.exists(locations.SYSTEM_STATE_DIR):
-            path = os.path.join(locations.SYSTEM_STATE_DIR, "token")
-        try:
-            return locations.read_token(path)
-        except PermissionError:
-            problem = f"only root can read {path}: use sudo, or"
-        except FileNotFoundError:
-            problem = f"there is none at {path}:"
-        except (OSError, ValueError) as error:
-            problem = f"{error}:"
-        raise Refused(401, "unauthorized", f"a change needs the engine's token, and {problem} {advice}")
+            return os.path.join(locations.SYSTEM_STATE_DIR, "token")
+        return path
+
+
+def _unauthorized(problem: str) -> Refused:
+    advice = "give the file `token` in the engine's state folder with --token-file, or its content in $DCGMI_TOKEN"
+    return Refused(401, "unauthorized", f"{problem}: {advice}")

@@ -54,6 +54,8 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
         _list(client, arguments)
     else:
         _show(client, arguments)
+        if arguments.gpuid is not None and (gpu := client.gpu(arguments.gpuid))["state"] != "ok":
+            raise Failure(Exit.GPU_IS_LOST, f"GPU {gpu['id']} is {gpu['state']}: {gpu['reason']}")
 
 
 def _list(client: Client, arguments: argparse.Namespace) -> None:

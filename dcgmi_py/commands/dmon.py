@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     Printer = Callable[[int, Round], None]
 
-MIN_DELAY_MS = 10
+MIN_DELAY_MS, MAX_DELAY_MS = 10, 86_400_000
 ROUNDS_PER_HEADER = 14
 
 
@@ -44,7 +44,7 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
         _list(client.fields(), arguments.format)
         return
     require(arguments.entity_id is None or arguments.group_id is None, "give either -i or -g")
-    require(arguments.delay, "-d is in milliseconds, and must be 1 or more")
+    require(0 < arguments.delay <= MAX_DELAY_MS, f"-d is in milliseconds, from 1 to {MAX_DELAY_MS}")
     if arguments.delay < MIN_DELAY_MS:
         note(f"sampling every {MIN_DELAY_MS} ms, which is the shortest interval.")
     stream = client.stream_samples(
@@ -52,7 +52,7 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
         field_group=arguments.field_group_id,
         group=_group(arguments.group_id),
         entities=arguments.entity_id,
-        interval_s=min(max(arguments.delay, MIN_DELAY_MS), sys.maxsize) / 1000,
+        interval_s=max(arguments.delay, MIN_DELAY_MS) / 1000,
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -82,7 +82,7 @@ def _follow(client: Client, rounds: Iterator[Round], arguments: argparse.Namespa
         sys.stdout.flush()
         has_shown |= bool(found["rows"])
         if not found["rows"]:
-            note("no GPU is attached: rows appear when one is.")
+            note("none of the chosen GPUs is attached, or the group is empty: rows appear when that changes.")
     if not has_shown:
         raise Failure(Exit.NO_DATA, "there was no GPU to sample: see `dcgmi_py discovery -l -a`")
 

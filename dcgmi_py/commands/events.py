@@ -5,7 +5,7 @@ import json
 
 from dcgmi_py import Client
 from dcgmi_py.arguments import add_format, comma_list, whole_number
-from dcgmi_py.output import note_simulation, print_json, timestamp
+from dcgmi_py.output import note, note_simulation, print_json, timestamp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,6 +30,10 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
         is_its = not gpu or (event["uuid"] == gpu["uuid"] and (gpu["uuid"] or event["gpu"] == gpu["id"]))
         return bool(is_its) and (not arguments.kind or event["kind"] in arguments.kind)
 
+    if arguments.kind:  # So that a misspelt kind does not read as "it never happened".
+        kinds = {event["kind"] for event in client.events()}
+        if absent := sorted(set(arguments.kind) - kinds):
+            note(f"the journal has no event of the kind {', '.join(absent)}. It has {', '.join(sorted(kinds))}.")
     events = (client.stream_events if arguments.follow else client.events)(since=arguments.since)
     if arguments.format == "json" and not arguments.follow:
         print_json([event for event in events if is_wanted(event)])

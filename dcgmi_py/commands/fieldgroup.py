@@ -26,7 +26,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(client: Client, arguments: argparse.Namespace) -> None:
     require((arguments.create is None) == (arguments.fieldids is None), "-c and -f go together")
-    require((arguments.info or arguments.delete) == (arguments.fieldgroup is not None), "-g goes with -i or -d")
+    require(
+        (arguments.info or arguments.delete) == (arguments.fieldgroup is not None),
+        "-i and -d need -g ID, and only they take it",
+    )
     with exiting_with(duplicate=Exit.DUPLICATE_KEY, unknown_field_group=Exit.NO_DATA):
         if arguments.delete:
             client.delete_field_group(arguments.fieldgroup)

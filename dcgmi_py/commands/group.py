@@ -22,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-i", "--info", action="store_true", help="show the group")
     add("-a", "--add", metavar="GPUS", type=comma_list, help="ids, {0-3}, UUIDs, bus ids, index:N or minor:N")
     add("-r", "--remove", metavar="GPUS", type=comma_list, help="remove these GPUs")
-    add("--default", action="store_true", help="with -c: start with the GPUs that are attached now")
+    add("--default", action="store_true", help="with -c: start with the GPUs that report now")
     add("--defaultnvswitches", action="store_true", help=argparse.SUPPRESS)
     add_dcgmi_json(parser)
     add_format(parser)
@@ -57,7 +57,8 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
 
 def _change(client: Client, arguments: argparse.Namespace) -> tuple[Group, str]:
     if arguments.create is not None:
-        group = client.create_group(arguments.create, ["*"] if arguments.default else arguments.add or [])
+        members = [gpu["id"] for gpu in client.gpus() if gpu["state"] == "ok"] if arguments.default else arguments.add
+        group = client.create_group(arguments.create, members or [])
         return group, f'Successfully created group "{group["name"]}" with a group ID of {group["id"]}'
     if arguments.add:
         return client.add_to_group(arguments.group, arguments.add), "Add to group operation successful."

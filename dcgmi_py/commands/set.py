@@ -1,7 +1,7 @@
 import argparse
 
 from dcgmi_py import Client
-from dcgmi_py.arguments import require
+from dcgmi_py.arguments import add_format, require
 from dcgmi_py.output import print_json
 
 
@@ -10,7 +10,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--detach-driver", action="store_true", help="let go of the driver, until --attach-driver or a reboot")
     add("--attach-driver", action="store_true", help="load the installed driver, and find the GPUs again")
     add("--forget-slot", metavar="BUS_ID", help="acknowledge that a PCI slot is empty on purpose")
-    add("-j", "--json", action="store_true", help="print the driver's new state as JSON")
+    add("-j", "--json", action="store_true", help=argparse.SUPPRESS)  # dcgmi takes it, to no effect.
+    add_format(parser)
 
 
 def run(client: Client, arguments: argparse.Namespace) -> None:
@@ -21,7 +22,7 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
         print(f"Slot {arguments.forget_slot} is forgotten.")
         return
     driver = client.detach_driver() if arguments.detach_driver else client.attach_driver()
-    if arguments.json:
+    if arguments.format == "json":
         print_json(driver)
     elif arguments.detach_driver:
         print("The driver is detached, until `dcgmi_py set --attach-driver` or a reboot.")

@@ -41,7 +41,7 @@ def create_app(engine: Engine, token: str) -> ASGIApp:
         if error.status_code == 400:
             return refusal_response(Refusal(Code.INVALID, "the body is not JSON"))
         message = f"there is no route {request.method} {quoted(request.url.path)}: see /openapi.json"
-        return JSONResponse(types.Error(code="unknown_route", message=message), error.status_code, error.headers)
+        return JSONResponse(types.Error(code="unknown_route", message=message), error.status_code)
 
     @app.exception_handler(Exception)
     async def failed(request: Request, error: Exception) -> JSONResponse:

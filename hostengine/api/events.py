@@ -22,7 +22,7 @@ async def list_events(engine: TheEngine, since: Annotated[int, Query(ge=0)] = 0)
     return await _stored_events(engine, since)
 
 
-@router.get("/stream", **sse.DOCUMENTED)
+@router.get("/stream", **sse.documented(types.Event))
 async def stream_events(
     engine: TheEngine,
     since: Annotated[int | None, Query(ge=0)] = None,

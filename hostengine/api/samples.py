@@ -15,6 +15,7 @@ from hostengine.api import sse
 from hostengine.api.inputs import Interval, TheEngine, split_list
 from hostengine.core import changes
 from hostengine.core.entities import find_gpu
+from hostengine.core.errors import Code
 from hostengine.core.fields import Missing, Value, find_field
 from hostengine.core.inventory import Gpu
 from hostengine.core.plan import LiveWatch
@@ -35,7 +36,7 @@ async def list_samples(
     return StreamingResponse(_history(engine, found, field_id, since), media_type="application/json")
 
 
-@router.get("/samples/stream", **sse.DOCUMENTED)
+@router.get("/samples/stream", **sse.documented(types.Round))
 async def stream_samples(
     engine: TheEngine,
     fields: Annotated[list[str] | None, Query()] = None,
@@ -66,6 +67,10 @@ async def _rounds(engine: Engine, watch: LiveWatch) -> AsyncIterator[str]:
     node, interval = engine.node, watch.interval_s
     while not engine.is_stopping:
         await engine.first_reading(watch)  # Waits at the start, and for a GPU that has just attached.
+        if not node.definitions.has_group(watch.group):
+            error = types.Error(code=Code.UNKNOWN_GROUP, message=f"group {watch.group} was deleted")
+            yield f"event: error\n{sse.data(error)}"
+            return
         now = time.monotonic()
         rows = [
             types.Row(gpu=gpu.id, uuid=gpu.uuid, readings=[_reading(f, node.latest(gpu, f, now)) for f in watch.fields])

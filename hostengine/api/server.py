@@ -1,6 +1,7 @@
 """Serves an ASGI app on a socket, with bounds on what a slow, idle or stalled client can hold."""
 
 import asyncio
+import re
 import socket
 import ssl
 from collections.abc import Sequence
@@ -16,6 +17,9 @@ CONNECTIONS = 512
 PATIENCE_S = 10  # For a whole request to arrive, and for a client to read on.
 HEAD_BYTES = 64 * 1024
 KEEP_ALIVE_S = 75  # Over the usual scrape intervals.
+
+# Java's client offers HTTP/2 by default. The offer is declined, but the parser would drop the request's body with it.
+UPGRADE = re.compile(rb"\r\nupgrade:[^\r\n]*", re.IGNORECASE)
 
 
 class Connection(HttpToolsProtocol):
@@ -50,7 +54,7 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._await_request()
-        super().data_received(data)
+        super().data_received(UPGRADE.sub(b"", data))
         if self._head_bytes is not None:
             self._head_bytes += len(data)
             if self._head_bytes > HEAD_BYTES:
@@ -62,6 +66,8 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
+        if len(self.url) + sum(len(name) + len(value) for name, value in self.headers) > HEAD_BYTES:
+            raise ValueError("the head is too large")  # uvicorn answers 400, and closes.
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:

@@ -10,10 +10,6 @@ from starlette.types import Receive, Scope, Send
 
 KEEPALIVE_S = 5
 KEEPALIVE = ": alive\n\n"  # Lets a client tell a quiet engine from a dead one.
-DOCUMENTED: dict[str, Any] = {
-    "response_class": StreamingResponse,
-    "responses": {200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}}},
-}
 
 
 def data(payload: object) -> str:
@@ -23,10 +19,17 @@ def data(payload: object) -> str:
 class EventStream(StreamingResponse):
     """Holds `place` for exactly as long as the client is connected."""
 
+    media_type = "text/event-stream"
+
     def __init__(self, messages: AsyncIterator[str], place: AbstractContextManager[None]) -> None:
-        super().__init__(messages, media_type="text/event-stream", headers={"Cache-Control": "no-store"})
+        super().__init__(messages, headers={"Cache-Control": "no-store"})
         self._place = place
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._place:
             await super().__call__(scope, receive, send)
+
+
+def documented(payload: type) -> dict[str, Any]:
+    """A route's options that put the type of each event's data into the OpenAPI document."""
+    return {"response_class": EventStream, "status_code": 200, "responses": {200: {"model": payload}}}

@@ -72,8 +72,10 @@ def _parser() -> argparse.ArgumentParser:
 def _status(machine: Machine, arguments: Arguments) -> str:
     world = machine.world
     lines = [f"library {world.library or 'not installed'}, module {world.module or 'not loaded'}"]
+    if world.init_s != 0:
+        lines.append("nvmlInit hangs" if world.init_s is None else f"nvmlInit takes {world.init_s:g} s")
     for card in world.cards:
-        state = "leaving" if card.leaving else "not with nvidia" if card.minor is None else card.fault or "ok"
+        state = "leaving" if card.leaving else f"{machine.driver_of(card) or 'unbound'} {card.fault or ''}".strip()
         lines.append(f"slot {card.slot:<2}  {card.address}  {card.uuid}  {card.model:<7}  {state}")
     return "\n".join(lines)
 

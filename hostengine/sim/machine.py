@@ -36,6 +36,7 @@ def prepare(state_dir: Path, preset: str) -> tuple[Path, Path]:
             shutil.rmtree(draft, ignore_errors=True)
             Machine.build(draft, PRESETS[preset])
             draft.rename(root)
+        Machine(root).world  # noqa: B018  # Refuses a damaged one now, and not in each driver process.
         link.unlink(missing_ok=True)
         link.symlink_to(f"{preset}/host")
     except OSError as error:
@@ -60,7 +61,16 @@ class Machine:
 
     @property
     def world(self) -> World:
-        return World.load(self.root)
+        try:
+            return World.load(self.root)
+        except (ValueError, TypeError, KeyError):
+            raise SimulationError(
+                f"{self.root / WORLD} is damaged: delete {self.root.parent} to start afresh"
+            ) from None
+
+    def driver_of(self, card: Card) -> str | None:
+        link = self.root / _device(card) / "driver"
+        return link.readlink().name if link.is_symlink() else None
 
     def set_boot_id(self) -> None:
         self._write("proc/sys/kernel/random/boot_id", str(uuid.uuid4()))
@@ -92,7 +102,7 @@ class Machine:
     def bind(self, slot: int, driver: str = "nvidia") -> None:
         with self._changing() as world:
             card = _card(world, slot)
-            if card.minor is not None or (self.root / _device(card) / "driver").is_symlink():
+            if card.minor is not None or self.driver_of(card):
                 raise SimulationError(f"slot {slot} has a driver, or is still being unbound: unbind it first")
             if driver != "nvidia":
                 (self.root / _device(card) / "driver").symlink_to(f"../../drivers/{driver}")
@@ -105,7 +115,7 @@ class Machine:
         """Wait until nothing holds the card. After a timeout it stays half unbound, and this can be called again."""
         with self._changing() as world:
             card = _card(world, slot)
-            if card.minor is None and not (self.root / _device(card) / "driver").is_symlink():
+            if card.minor is None and not self.driver_of(card):
                 raise SimulationError(f"slot {slot} has no driver")
             self._unlink(card)
         deadline = time.monotonic() + timeout_s
@@ -127,7 +137,7 @@ class Machine:
             self._write("sys/module/nvidia/version", world.library)
             world.module, world.loaded_at = world.library, time.time()
             for card in world.cards:
-                if not (self.root / _device(card) / "driver").is_symlink():
+                if not self.driver_of(card):
                     self._bind(world, card)
         self._write("sys/module/nvidia/initstate", "live")
 

@@ -88,3 +88,12 @@ def test_idle_connections_make_way_for_a_new_one(monkeypatch):
         return await reader.readline(), await remainder(idle[0][0])
 
     assert with_server(scenario) == (b"HTTP/1.1 200 OK\r\n", b"")
+
+
+def test_a_large_head_that_arrives_at_once_is_refused():
+    async def scenario(connect):
+        reader, writer = await connect()
+        writer.write(b"GET / HTTP/1.1\r\nX: " + b"x" * server.HEAD_BYTES + b"\r\n\r\n")
+        return await remainder(reader)
+
+    assert b"200 OK" not in with_server(scenario)

@@ -51,6 +51,7 @@ BAD_REQUESTS = [
     ("GET", "/v1/samples/stream", b"", 422, "fields"),
     ("GET", "/v1/samples/stream?fields=150&interval_s=nan", b"", 422, "interval_s"),
     ("GET", "/v1/samples/stream?fields=150&group=5", b"", 404, "5"),
+    ("GET", "/v1/samples/stream?fields=150&entities=*,99", b"", 404, "99"),
     ("GET", "/v1/events?since=-1", b"", 422, "since"),
     ("GET", "/v1/nothing", b"", 404, "/v1/nothing"),
     ("PUT", "/v1/groups", {}, 405, "PUT"),
@@ -169,3 +170,17 @@ def test_tls(prepare, tmp_path):
     assert "not trusted" in run(secure, exits=235).stderr
     with pytest.raises(Unreachable, match="https://"):
         engine.client.gpus()
+
+
+def test_an_offer_of_http_2_does_not_cost_the_body(engine):
+    headers = {"Authorization": f"Bearer {engine.token}", "Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c"}
+    assert engine.http.post("/v1/groups", headers=headers, json={"name": "team"}).status_code == 201
+
+
+def test_a_stream_ends_with_its_group(engine):
+    group = engine.client.create_group("team", [0])["id"]
+    rounds = engine.client.stream_samples([TEMP], group=group, interval_s=0.05)
+    assert next(rounds)["rows"]
+    engine.client.delete_group(group)
+    with pytest.raises(Refused, match="was deleted"):
+        list(islice(rounds, 1000))

@@ -168,3 +168,16 @@ def test_the_default_token_is_not_looked_for_off_loopback(monkeypatch):
     monkeypatch.setattr(socket, "create_connection", lambda *arguments: pytest.fail("it tried to connect"))
     with pytest.raises(Refused, match="needs its token"):
         Client("node7.invalid").detach_driver()
+
+
+def test_a_lost_gpu_still_shows_its_serial_number(engine):
+    serial = engine.client.samples(0, "DCGM_FI_DEV_SERIAL")[0]["value"]
+    engine.sim("lose", 0)
+    until(lambda: engine.states()[0], "lost")
+    done = engine.cli("discovery", "-i", "at", "--gpuid", 0, exits=238)
+    assert (serial in done.stdout, "| Lost" in done.stdout, "GPU 0 is lost" in done.stderr) == (True, True, True)
+
+
+def test_a_closed_stderr_does_not_spoil_the_json(engine):
+    done = run(["sh", "-c", '"$@" 2>&-', "-", *engine.cli_command("group", "-l", "--format", "json")])
+    assert json.loads(done.stdout)[0]["id"] == 0

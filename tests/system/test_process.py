@@ -193,3 +193,12 @@ def test_it_runs_without_libudev(prepare, tmp_path):
     engine.sim("unbind", 0)
     assert engine.states()[0] == "detached"
     assert "polling alone" in engine.log
+
+
+def test_a_kill_during_an_attach_leaves_the_driver_detached(engine, spawn):
+    engine.client.detach_driver()
+    engine.sim("init", "hang")
+    spawn(engine.cli_command("set", "--attach-driver", "--token-file", engine.state_dir / "token"))
+    until(lambda: engine.children)
+    engine.kill()
+    assert engine.start().client.driver()["state"] == "detached"
