@@ -40,7 +40,8 @@ def free_address():
     raise AssertionError("no port is free")
 
 
-_FIRST_PORT = 10_000 + os.getpid() % 50 * 400
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_FIRST_PORT = 10_000 + os.getppid() % 5 * 2000 + _WORKER * 400
 _PORTS = iter(range(_FIRST_PORT, _FIRST_PORT + 400))
 
 

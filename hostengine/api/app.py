@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from dcgmi_py import __version__, types
-from hostengine.api import events, groups, node, samples, watches
+from hostengine.api import events, groups, node, samples, sse, watches
 from hostengine.api.guard import Guard, refusal_response
 from hostengine.core.errors import Code, Refusal, quoted
 from hostengine.engine import Engine
@@ -25,6 +25,7 @@ def create_app(engine: Engine, token: str) -> ASGIApp:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.engine = engine
+    app.openapi = lambda: sse.correct(FastAPI.openapi(app))  # type: ignore[method-assign]
     for module in (node, groups, watches, samples, events):
         app.include_router(module.router, prefix="/v1")
 

@@ -8,6 +8,7 @@ from typing import Any
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+MEDIA_TYPE = "text/event-stream"
 KEEPALIVE_S = 5
 KEEPALIVE = ": alive\n\n"  # Lets a client tell a quiet engine from a dead one.
 
@@ -19,7 +20,7 @@ def data(payload: object) -> str:
 class EventStream(StreamingResponse):
     """Holds `place` for exactly as long as the client is connected."""
 
-    media_type = "text/event-stream"
+    media_type = MEDIA_TYPE
 
     def __init__(self, messages: AsyncIterator[str], place: AbstractContextManager[None]) -> None:
         super().__init__(messages, headers={"Cache-Control": "no-store"})
@@ -32,4 +33,14 @@ class EventStream(StreamingResponse):
 
 def documented(payload: type) -> dict[str, Any]:
     """A route's options that put the type of each event's data into the OpenAPI document."""
-    return {"response_class": EventStream, "status_code": 200, "responses": {200: {"model": payload}}}
+    content = {MEDIA_TYPE: {"schema": {"$ref": f"#/components/schemas/{payload.__name__}"}}}
+    return {"response_class": StreamingResponse, "responses": {200: {"model": payload, "content": content}}}
+
+
+def correct(document: dict[str, Any]) -> dict[str, Any]:
+    """FastAPI lists a model only as a JSON answer, which a stream never gives."""
+    for methods in document["paths"].values():
+        content = methods.get("get", {}).get("responses", {}).get("200", {}).get("content", {})
+        if MEDIA_TYPE in content:
+            content.pop("application/json", None)
+    return document

@@ -34,6 +34,7 @@ REST_S = 1.1
 MAX_SPELL_S = 1.75
 MISSED_SPELLS = 2  # A spell is shorter than any deadline, so misses are counted instead.
 
+NO_ANSWER = "NVML calls on it do not return"
 STUCK = DriverStatus(DriverState.HUNG, "a driver process is stuck in the kernel and outlives SIGKILL")
 
 
@@ -102,7 +103,8 @@ class Supervisor:
         match message:
             case Ready(version):
                 session.version = version
-                self._init_s = min(MAX_INIT_S, max(MIN_INIT_S, 2 * (now - session.started_at)))
+                if session is self.main:  # A trial is quick in any case: the GPUs are already running.
+                    self._init_s = min(MAX_INIT_S, max(MIN_INIT_S, 2 * (now - session.started_at)))
             case InitFailed(reason):
                 self._fail(session, DriverState.WAITING, reason, now)
             case Entered(bus_id):
@@ -116,7 +118,7 @@ class Supervisor:
             case Heartbeat(stuck):
                 for binding in (session.cards[bus_id] for bus_id in stuck):
                     if binding in session.awaited or (binding in self.cards and not self.cards[binding].sick):
-                        self._condemn(session, binding, GpuState.HUNG, "NVML calls on it do not return", now)
+                        self._condemn(session, binding, GpuState.HUNG, NO_ANSWER, now)
         if isinstance(message, Readings | Lost) and session.entered == session.cards[message.bus_id]:
             session.entered = None
 
@@ -176,7 +178,8 @@ class Supervisor:
             self._fail(session, DriverState.HUNG, f"the driver process was silent for {SILENCE_S} s", now)
             self.retry_now()
         elif not session.version and now - session.started_at > self._init_s:
-            self._init_s = min(MAX_INIT_S, 2 * self._init_s)
+            if session is self.main:
+                self._init_s = min(MAX_INIT_S, 2 * self._init_s)
             self._fail(session, DriverState.HUNG, "nvmlInit did not return in time", now)
         elif session.version and session.settled_at is None and not session.awaited:
             self._settle(session, now)
@@ -201,7 +204,7 @@ class Supervisor:
         for binding in session.awaited & self.cards.keys():
             self.cards[binding].missed_spells += 1
             if self.cards[binding].missed_spells >= MISSED_SPELLS:
-                self._condemn(session, binding, GpuState.HUNG, "NVML calls on it do not return", now)
+                self._condemn(session, binding, GpuState.HUNG, NO_ANSWER, now)
 
     def _settle(self, session: Session, now: float) -> None:
         session.settled_at = now

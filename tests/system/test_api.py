@@ -76,6 +76,8 @@ def test_every_change_in_the_openapi_document_needs_the_token_and_has_a_client_m
     paths = engine.http.get("/openapi.json").json()["paths"]
     operations = [(method, path, details) for path, methods in paths.items() for method, details in methods.items()]
     assert len(operations) > 20
+    stream = paths["/v1/samples/stream"]["get"]["responses"]
+    assert [list(answer["content"]) for answer in stream.values()] == [["text/event-stream"], ["application/json"]]
     for method, path, details in operations:
         assert hasattr(Client, details["operationId"].removeprefix("get_").removeprefix("list_"))
         assert ("security" in details) == (method != "get")
