@@ -7,6 +7,7 @@ from hostengine.api.inputs import CHANGE, TheEngine
 from hostengine.core import changes
 from hostengine.core.entities import find_gpu
 from hostengine.core.inventory import Gpu
+from hostengine.core.node import Node
 from hostengine.core.problems import missing_gpus
 
 router = APIRouter(tags=["node"])
@@ -61,20 +62,24 @@ async def get_gpu(engine: TheEngine, gpu: str) -> types.Gpu:
 
 @router.get("/slots")
 async def list_slots(engine: TheEngine) -> list[types.Slot]:
-    node = engine.node
-    gpus = sorted(node.inventory.gpus.values(), key=lambda gpu: (gpu.is_attached, gpu.reason != "replaced"))
-    ids = {gpu.binding.bus_id: gpu.id for gpu in gpus}
-    cards = node.host.cards
-    return [
-        types.Slot(pci_bus_id=bus_id, present=bus_id in cards, driver=cards.get(bus_id), id=ids.get(bus_id), uuid=uuid)
-        for bus_id, uuid in sorted(node.definitions.slots.items())
-    ]
+    return [_slot_view(engine.node, bus_id) for bus_id in sorted(engine.node.definitions.slots)]
 
 
 @router.delete("/slots/{pci_bus_id}", status_code=204, **CHANGE)
 async def forget_slot(engine: TheEngine, pci_bus_id: str) -> None:
     """Acknowledges that a slot is empty on purpose."""
     await engine.change(lambda node: changes.forget_slot(node, pci_bus_id))
+
+
+def _slot_view(node: Node, bus_id: str) -> types.Slot:
+    gpu = node.inventory.in_slot(bus_id)
+    return types.Slot(
+        pci_bus_id=bus_id,
+        present=bus_id in node.host.cards,
+        driver=node.host.cards.get(bus_id),
+        id=gpu.id if gpu else None,
+        uuid=node.definitions.slots[bus_id],
+    )
 
 
 def _view(gpu: Gpu) -> types.Gpu:

@@ -47,14 +47,15 @@ def _expand(inventory: Inventory, name: str) -> list[Gpu]:
             raise Refusal(Code.INVALID, f"the range {quoted(name)} runs backwards")
         return [_by_number(inventory, scheme, number) for number in range(low, high + 1)]
 
-    uuid, bus_id = parse_uuid(text), parse_bus_id(text)
-    if not uuid and not bus_id:
+    if uuid := parse_uuid(text):
+        gpu = inventory.with_uuid(uuid)
+    elif bus_id := parse_bus_id(text):
+        gpu = inventory.in_slot(bus_id)
+    else:
         raise Refusal(Code.INVALID, f"{quoted(name)} does not name a GPU: give {_FORMS}")
-    # A slot may have had several cards: prefer the one that is there now, then the newest.
-    found = [gpu for gpu in inventory.gpus.values() if (gpu.uuid == uuid if uuid else gpu.binding.bus_id == bus_id)]
-    if not found:
+    if not gpu:
         raise _unknown(quoted(name))
-    return [max(found, key=lambda gpu: (gpu.is_attached, gpu.id))]
+    return [gpu]
 
 
 def _by_number(inventory: Inventory, scheme: str | None, number: int) -> Gpu:

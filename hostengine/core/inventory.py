@@ -41,6 +41,15 @@ class Inventory:
     def attached(self) -> list[Gpu]:
         return [gpu for gpu in self.gpus.values() if gpu.is_attached]
 
+    def in_slot(self, bus_id: str) -> Gpu | None:
+        """The GPU that is in a slot, or was there last. A slot may have had several."""
+        found = (gpu for gpu in self.gpus.values() if gpu.binding.bus_id == bus_id)
+        return max(found, key=lambda gpu: (gpu.is_attached, gpu.reason != "replaced", gpu.id), default=None)
+
+    def with_uuid(self, uuid: str) -> Gpu | None:
+        found = (gpu for gpu in self.gpus.values() if gpu.uuid == uuid)
+        return max(found, key=lambda gpu: (gpu.is_attached, gpu.id), default=None)
+
     def update(self, findings: Mapping[Binding, Finding], host: Host, latched: bool) -> list[Gpu]:
         """Bring the list in line with what NVML has shown. Returns the GPUs that have just detached."""
         tried = {binding: finding for binding, finding in findings.items() if finding.state}

@@ -36,6 +36,9 @@ def test_another_card_in_the_slot_gets_a_new_id(bench):
     bench.run(2)
     assert (bench.gpus[1].reason, bench.gpus[4].uuid) == ("replaced", uuid(50))
     assert find_gpu(bench.node.inventory, bus(1)).id == 4
+    bench.plug(1, 1)
+    bench.run(2).unbind(1)
+    assert find_gpu(bench.run(1).node.inventory, bus(1)).id == 1
 
 
 def test_a_card_that_cannot_be_opened_gives_way_to_its_earlier_id(bench):
