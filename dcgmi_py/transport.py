@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import ssl
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
@@ -12,7 +13,7 @@ from urllib.parse import urlencode
 from dcgmi_py import locations
 from dcgmi_py.errors import ClientError, Refused, Unreachable
 
-TYPE_CHECKING = False  # Importing `typing` would add a tenth to the time that a command takes.
+TYPE_CHECKING = False  # Spares each command the import of `typing`.
 if TYPE_CHECKING:
     from typing import Any
 
@@ -83,8 +84,6 @@ class Transport:
     def _connection(self, timeout_s: float) -> HTTPConnection:
         if not self._uses_tls:
             return HTTPConnection(self._host, self._port, timeout=timeout_s)
-        import ssl
-
         try:
             context = ssl.create_default_context(cafile=self._ca_file)
         except OSError as error:
@@ -92,8 +91,6 @@ class Transport:
         return HTTPSConnection(self._host, self._port, timeout=timeout_s, context=context)
 
     def _explain(self, error: Exception) -> str:
-        import ssl
-
         if isinstance(error, ConnectionRefusedError):
             return (
                 f"no engine is running at {self._address}: start one with `hostengine` "

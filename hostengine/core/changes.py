@@ -149,8 +149,9 @@ def _require_room(existing: Sized, limit: int, what: str) -> None:
 
 
 def _within_budget(node: Node, new: Definitions) -> Definitions:
-    before, after = (history_bytes(plan_histories(d, node.uuids)) for d in (node.definitions, new))
-    if after > max(before, limits.HISTORY_BYTES):
+    after = history_bytes(plan_histories(new, node.uuids))
+    # What is over the budget already, because GPUs attached, does not bar a change that adds nothing.
+    if after > limits.HISTORY_BYTES and after > history_bytes(plan_histories(node.definitions, node.uuids)):
         raise Refusal(
             Code.LIMIT,
             f"history would take {after / 2**20:.0f} MiB, over the budget of {limits.HISTORY_BYTES // 2**20} MiB: "

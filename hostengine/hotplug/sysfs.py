@@ -35,7 +35,7 @@ class Sysfs:
         self._polls += 1
         # The bus may have hundreds of devices, and a change there alone blocks nobody.
         if thorough or glimpse != self._glimpse or self._polls % POLLS_PER_SURVEY == 0:
-            host = Host(
+            self._host = Host(
                 module_state=state,
                 module_version=_text(f"{self._root}/sys/module/nvidia/version"),
                 cards=self._survey(links),
@@ -43,8 +43,6 @@ class Sysfs:
                 leaving=frozenset(map(_bus_id, probed - links.keys())),
             )
             self._glimpse = glimpse
-            if host != self._host:
-                self._host = host
         return self._host
 
     def _survey(self, links: dict[str, int]) -> dict[str, str | None]:

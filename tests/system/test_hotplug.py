@@ -99,7 +99,7 @@ def test_a_card_on_vfio_has_a_slot_and_no_id(prepare):
 
 
 def test_a_driver_upgrade(engine):
-    client, pid = engine.client, engine.process.pid
+    client = engine.client
     group = client.create_group("team", [1, 2])["id"]
     client.create_watch(group, [POWER_LIMIT], interval_s=0.1, max_age_s=60)
     assert "in use" in engine.sim("upgrade", "595.45.04", exits=1).stderr
@@ -120,7 +120,7 @@ def test_a_driver_upgrade(engine):
     assert client.group(group) == {"id": group, "name": "team", "entities": ["gpu:1"], "pending": []}
     assert until(lambda: client.samples(1, POWER_LIMIT))[0]["value"] == 450
     assert {s.labels["DCGM_FI_DRIVER_VERSION"] for s in engine.series("DCGM_FI_DEV_GPU_TEMP")} == {"595.45.04"}
-    assert (engine.probe("/ready"), engine.process.pid) == (200, pid)
+    assert (engine.probe("/ready"), engine.process.poll(), len(engine.events("engine_started"))) == (200, None, 1)
 
 
 @pytest.mark.parametrize(
