@@ -14,6 +14,19 @@ def add_dcgmi_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-j", "--json", action="store_true", help="the table as dcgmi's JSON, all in strings")
 
 
+def add_group(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-g", "--group", metavar="ID", type=whole_number, default=0, help="default 0, all GPUs")
+
+
+def number(text: str) -> float:
+    try:
+        if (value := float(text)) - value == 0:  # Not so for NaN and infinity.
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number")
+
+
 def comma_list(text: str) -> list[str]:
     if not (items := [item.strip() for item in text.split(",") if item.strip()]):
         raise argparse.ArgumentTypeError("the list is empty")
@@ -24,6 +37,15 @@ def whole_number(text: str) -> int:
     if not (text.isascii() and text.isdigit()):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
     return int(text)
+
+
+def group_named(name: str | None) -> int | None:
+    """For the commands in which dcgmi also takes a name. None is all GPUs."""
+    if name is None or name.lower() in ("all_gpus", "g"):
+        return None
+    if not (name.isascii() and name.isdigit()):
+        raise Failure(Exit.NOT_CONFIGURED, f"there is no group {name!r}: give a group's id, or all_gpus")
+    return int(name)
 
 
 def require(condition: object, message: str) -> None:

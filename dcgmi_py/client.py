@@ -10,16 +10,17 @@ from dcgmi_py.transport import Transport
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from dcgmi_py.types import Driver, Event, Field, FieldGroup, Gpu, Group, Node, Round, Sample, Slot, Watch
+    from dcgmi_py import types
 
 ATTACH_EXTRA_S = 120  # The engine gives a slow driver this long at most.
 DETACH_EXTRA_S = 10
+CONFIG_EXTRA_S = 120
 
 
 class Client:
     """Talks to the engine at `host`, which is HOST[:PORT], or https://HOST[:PORT] for TLS.
 
-    Only changes need a token. Without one, a local engine's is read from its default state folder.
+    Only changes and secrets need a token. Without one, a local engine's is read from its default state folder.
     A GPU goes by id, UUID, bus id, "index:N" or "minor:N", and a field by its id or any of its names.
     """
 
@@ -33,74 +34,74 @@ class Client:
         """Whether the engine's GPUs are simulated. None until it has answered something."""
         return self._http.simulated
 
-    def node(self) -> Node:
+    def node(self) -> types.Node:
         return self._http.request("GET", "/v1/node")
 
-    def driver(self) -> Driver:
+    def driver(self) -> types.Driver:
         return self._http.request("GET", "/v1/driver")
 
-    def detach_driver(self) -> Driver:
+    def detach_driver(self) -> types.Driver:
         """Return once nothing of the engine holds the driver. It stays detached until `attach_driver`."""
         return self._http.request("POST", "/v1/driver/detach", extra_s=DETACH_EXTRA_S)
 
-    def attach_driver(self) -> Driver:
+    def attach_driver(self) -> types.Driver:
         """Return once every GPU has been tried. A failure leaves a detached driver detached."""
         return self._http.request("POST", "/v1/driver/attach", extra_s=ATTACH_EXTRA_S)
 
-    def gpus(self) -> list[Gpu]:
+    def gpus(self) -> list[types.Gpu]:
         return self._http.request("GET", "/v1/gpus")
 
-    def gpu(self, gpu: int | str) -> Gpu:
+    def gpu(self, gpu: int | str) -> types.Gpu:
         return self._http.request("GET", f"/v1/gpus/{_segment(gpu)}")
 
-    def slots(self) -> list[Slot]:
+    def slots(self) -> list[types.Slot]:
         return self._http.request("GET", "/v1/slots")
 
     def forget_slot(self, pci_bus_id: str) -> None:
         """Acknowledge that a slot is empty on purpose."""
         self._http.request("DELETE", f"/v1/slots/{_segment(pci_bus_id)}")
 
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[types.Group]:
         return self._http.request("GET", "/v1/groups")
 
-    def group(self, group: int) -> Group:
+    def group(self, group: int) -> types.Group:
         return self._http.request("GET", f"/v1/groups/{_segment(group)}")
 
-    def create_group(self, name: str, entities: Sequence[int | str] = ()) -> Group:
+    def create_group(self, name: str, entities: Sequence[int | str] = ()) -> types.Group:
         return self._http.request("POST", "/v1/groups", {"name": name, "entities": entities})
 
     def delete_group(self, group: int) -> None:
         """Delete a group, and its watches with it."""
         self._http.request("DELETE", f"/v1/groups/{_segment(group)}")
 
-    def add_to_group(self, group: int, entities: Sequence[int | str]) -> Group:
+    def add_to_group(self, group: int, entities: Sequence[int | str]) -> types.Group:
         return self._http.request("POST", f"/v1/groups/{_segment(group)}/entities", {"entities": entities})
 
-    def remove_from_group(self, group: int, entities: Sequence[int | str]) -> Group:
+    def remove_from_group(self, group: int, entities: Sequence[int | str]) -> types.Group:
         return self._http.request("DELETE", f"/v1/groups/{_segment(group)}/entities", entities=entities)
 
-    def fields(self) -> list[Field]:
+    def fields(self) -> list[types.Field]:
         return self._http.request("GET", "/v1/fields")
 
-    def field(self, field: int | str) -> Field:
+    def field(self, field: int | str) -> types.Field:
         return self._http.request("GET", f"/v1/fields/{_segment(field)}")
 
-    def field_groups(self) -> list[FieldGroup]:
+    def field_groups(self) -> list[types.FieldGroup]:
         return self._http.request("GET", "/v1/field-groups")
 
-    def field_group(self, field_group: int) -> FieldGroup:
+    def field_group(self, field_group: int) -> types.FieldGroup:
         return self._http.request("GET", f"/v1/field-groups/{_segment(field_group)}")
 
-    def create_field_group(self, name: str, fields: Sequence[int | str]) -> FieldGroup:
+    def create_field_group(self, name: str, fields: Sequence[int | str]) -> types.FieldGroup:
         return self._http.request("POST", "/v1/field-groups", {"name": name, "fields": fields})
 
     def delete_field_group(self, field_group: int) -> None:
         self._http.request("DELETE", f"/v1/field-groups/{_segment(field_group)}")
 
-    def watches(self) -> list[Watch]:
+    def watches(self) -> list[types.Watch]:
         return self._http.request("GET", "/v1/watches")
 
-    def watch(self, watch: int) -> Watch:
+    def watch(self, watch: int) -> types.Watch:
         return self._http.request("GET", f"/v1/watches/{_segment(watch)}")
 
     def create_watch(
@@ -111,7 +112,7 @@ class Client:
         field_group: int | None = None,
         interval_s: float,
         max_age_s: float,
-    ) -> Watch:
+    ) -> types.Watch:
         """Sample `fields`, or those of a field group, and keep their history until the watch is deleted."""
         what = {"group": group, "fields": fields, "field_group": field_group}
         return self._http.request("POST", "/v1/watches", what | {"interval_s": interval_s, "max_age_s": max_age_s})
@@ -119,7 +120,7 @@ class Client:
     def delete_watch(self, watch: int) -> None:
         self._http.request("DELETE", f"/v1/watches/{_segment(watch)}")
 
-    def samples(self, gpu: int | str, field: int | str, *, since: float | None = None) -> list[Sample]:
+    def samples(self, gpu: int | str, field: int | str, *, since: float | None = None) -> list[types.Sample]:
         """The cached samples, oldest first. `since` is in Unix seconds."""
         return self._http.request("GET", f"/v1/gpus/{_segment(gpu)}/fields/{_segment(field)}/samples", since=since)
 
@@ -131,7 +132,7 @@ class Client:
         group: int | None = None,
         entities: Sequence[int | str] | None = None,
         interval_s: float = 1,
-    ) -> Generator[Round]:
+    ) -> Generator[types.Round]:
         """Sample all GPUs, a group or `entities` until the generator is closed. This needs no token."""
         if entities is not None and not entities:  # A query cannot tell an empty list from none.
             raise Refused(422, "invalid", "entities is empty: leave it out to sample all GPUs")
@@ -144,13 +145,150 @@ class Client:
             interval_s=interval_s,
         )
 
-    def events(self, *, since: int = 0) -> list[Event]:
+    def events(self, *, since: int = 0) -> list[types.Event]:
         """The journal after the event whose `seq` is `since`."""
         return self._http.request("GET", "/v1/events", since=since)
 
-    def stream_events(self, *, since: int | None = None) -> Generator[Event]:
+    def stream_events(self, *, since: int | None = None) -> Generator[types.Event]:
         """Events as they happen: from now on, or after `since`."""
         return self._http.stream("/v1/events/stream", since=since)
+
+    def instances(self) -> list[types.Instance]:
+        """The MIG instances: each GPU instance, followed by its compute instances."""
+        return self._http.request("GET", "/v1/instances")
+
+    def readings(self, gpu: int | str, fields: Sequence[int | str] | None = None) -> types.Row:
+        """Read these fields now, or all of them."""
+        return self._http.request("GET", f"/v1/gpus/{_segment(gpu)}/readings", fields=fields)
+
+    def injections(self) -> list[types.Injection]:
+        return self._http.request("GET", "/v1/injections")
+
+    def inject(
+        self, gpu: int | str, field: int | str, value: types.Value, *, duration_s: float = 60
+    ) -> types.Injection:
+        """For drills: have this value stand in for the real one, marked as injected, until it expires."""
+        path = f"/v1/gpus/{_segment(gpu)}/fields/{_segment(field)}/injection"
+        return self._http.request("PUT", path, {"value": value, "duration_s": duration_s})
+
+    def remove_injections(self) -> None:
+        self._http.request("DELETE", "/v1/injections")
+
+    # Health.
+
+    def health_watch(self, group: int = 0) -> types.HealthWatch:
+        return self._http.request("GET", f"/v1/groups/{_segment(group)}/health/watch")
+
+    def set_health_watch(self, group: int, systems: Sequence[str], *, interval_s: float = 5) -> types.HealthWatch:
+        """`systems` may be ["all"]. None at all ends the watch."""
+        body = {"systems": systems, "interval_s": interval_s}
+        return self._http.request("PUT", f"/v1/groups/{_segment(group)}/health", body)
+
+    def health(self, group: int = 0) -> types.Health:
+        return self._http.request("GET", f"/v1/groups/{_segment(group)}/health")
+
+    def incidents(self) -> list[types.Incident]:
+        return self._http.request("GET", "/v1/incidents")
+
+    def acknowledge(self, incident: str, note: str = "") -> types.Incident:
+        return self._http.request("POST", f"/v1/incidents/{_segment(incident)}/acknowledgement", {"note": note})
+
+    # Policies.
+
+    def policy(self, group: int = 0) -> types.Policy:
+        """A webhook's URL is null without the token."""
+        return self._http.read_secrets(f"/v1/groups/{_segment(group)}/policy")
+
+    def set_policy(
+        self,
+        group: int,
+        conditions: types.Conditions,
+        actions: Sequence[types.Action] = (),
+        *,
+        clear_after_s: float = 5,
+    ) -> types.Policy:
+        body = {"conditions": conditions, "actions": actions, "clear_after_s": clear_after_s}
+        return self._http.request("PUT", f"/v1/groups/{_segment(group)}/policy", body, extra_s=DETACH_EXTRA_S)
+
+    def delete_policy(self, group: int) -> None:
+        self._http.request("DELETE", f"/v1/groups/{_segment(group)}/policy")
+
+    # Configuration.
+
+    def config(self, gpu: int | str) -> types.Config:
+        return self._http.request("GET", f"/v1/gpus/{_segment(gpu)}/config")
+
+    def group_config(self, group: int = 0) -> list[types.Config]:
+        return self._http.request("GET", f"/v1/groups/{_segment(group)}/config")
+
+    def set_config(self, group: int, settings: types.Settings) -> list[types.Config]:
+        """Make the settings on every GPU of the group, or on none."""
+        return self._http.request("PUT", f"/v1/groups/{_segment(group)}/config", settings, extra_s=CONFIG_EXTRA_S)
+
+    def enforce_config(self, group: int) -> list[types.Config]:
+        return self._http.request("POST", f"/v1/groups/{_segment(group)}/config/enforcement", extra_s=CONFIG_EXTRA_S)
+
+    def forget_config(self, group: int) -> None:
+        """Forget the targets, and leave the GPUs as they are."""
+        self._http.request("DELETE", f"/v1/groups/{_segment(group)}/config")
+
+    # Topology and profiling.
+
+    def topology(self, gpu: int | str) -> types.Topology:
+        return self._http.request("GET", f"/v1/gpus/{_segment(gpu)}/topology")
+
+    def group_topology(self, group: int = 0) -> types.GroupTopology:
+        return self._http.request("GET", f"/v1/groups/{_segment(group)}/topology")
+
+    def nvlinks(self, gpu: int | str) -> types.NvLinks:
+        return self._http.request("GET", f"/v1/gpus/{_segment(gpu)}/nvlinks")
+
+    def select(self, count: int, *, by: str = "topology", group: int = 0) -> types.Selection:
+        """Choose healthy GPUs by "topology" or by "load". Nothing is reserved."""
+        return self._http.request("POST", "/v1/selections", {"count": count, "by": by, "group": group})
+
+    def profiling(self) -> types.Profiling:
+        return self._http.request("GET", "/v1/profiling")
+
+    def gpu_profiling(self, gpu: int | str) -> types.GpuProfiling:
+        return self._http.request("GET", f"/v1/gpus/{_segment(gpu)}/profiling")
+
+    def pause_profiling(self) -> types.Profiling:
+        """Return once the GPUs' counters are free for a profiler."""
+        return self._http.request("POST", "/v1/profiling/pause", extra_s=DETACH_EXTRA_S)
+
+    def resume_profiling(self) -> types.Profiling:
+        return self._http.request("POST", "/v1/profiling/resume")
+
+    # Statistics.
+
+    def jobs(self) -> list[types.JobEntry]:
+        return self._http.request("GET", "/v1/jobs")
+
+    def job(self, job: str) -> types.Job:
+        """Its processes are null without the token."""
+        return self._http.read_secrets(f"/v1/jobs/{_segment(job)}")
+
+    def start_job(self, job: str, group: int = 0) -> types.JobEntry:
+        return self._http.request("POST", "/v1/jobs", {"id": job, "group": group})
+
+    def stop_job(self, job: str) -> types.JobEntry:
+        return self._http.request("POST", f"/v1/jobs/{_segment(job)}/stop")
+
+    def delete_job(self, job: str) -> None:
+        self._http.request("DELETE", f"/v1/jobs/{_segment(job)}")
+
+    def delete_jobs(self) -> None:
+        self._http.request("DELETE", "/v1/jobs")
+
+    def watch_processes(self, group: int = 0, *, interval_s: float = 1) -> None:
+        self._http.request("PUT", f"/v1/groups/{_segment(group)}/process-watch", {"interval_s": interval_s})
+
+    def unwatch_processes(self, group: int = 0) -> None:
+        self._http.request("DELETE", f"/v1/groups/{_segment(group)}/process-watch")
+
+    def process(self, pid: int) -> types.Job:
+        return self._http.read_secrets(f"/v1/processes/{_segment(pid)}", is_required=True)
 
 
 def _segment(name: int | str) -> str:

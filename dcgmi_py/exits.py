@@ -9,7 +9,10 @@ from dcgmi_py.errors import Refused
 class Exit:
     PARSE_ERROR = 1
     NVML_NOT_LOADED = 200
+    PROFILING_NOT_SUPPORTED = 220
     IN_USE = 222
+    INSUFFICIENT_SIZE = 225
+    REQUIRES_ROOT = 227
     DUPLICATE_KEY = 230
     LIMIT = 232
     UNREACHABLE = 235
@@ -26,13 +29,20 @@ class Exit:
 _BY_CODE = {
     "attach_failed": Exit.NVML_NOT_LOADED,
     "built_in": Exit.NOT_CONFIGURED,
+    "config_failed": Exit.GENERIC_ERROR,
     "detach_failed": Exit.IN_USE,
     "detached": Exit.GPU_IS_LOST,
     "internal": Exit.GENERIC_ERROR,
     "limit": Exit.LIMIT,
+    "no_answer": Exit.GPU_IS_LOST,
+    "no_permission": Exit.REQUIRES_ROOT,
+    "not_configured": Exit.NOT_CONFIGURED,
+    "not_supported": Exit.NOT_SUPPORTED,
     "storage": Exit.GENERIC_ERROR,
+    "too_few_gpus": Exit.INSUFFICIENT_SIZE,
     "unauthorized": Exit.NO_PERMISSION,
     "unknown_group": Exit.NOT_CONFIGURED,
+    "unknown_job": Exit.NO_DATA,
 }
 
 

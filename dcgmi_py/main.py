@@ -19,12 +19,21 @@ if TYPE_CHECKING:
 
 # Each is a module in commands/, with `configure(parser)` and `run(client, arguments)`. Only the chosen one is loaded.
 COMMANDS = {
-    "discovery": "list the GPUs, and show their identity and limits",
+    "config": "show, set or enforce power limits, clocks and modes",
+    "discovery": "list the GPUs and MIG instances, and show their identity and limits",
     "dmon": "print fields as they are sampled",
     "events": "show or follow the event journal",
     "fieldgroup": "manage named lists of fields",
+    "fields": "list the fields, with each GPU's value or why it has none",
     "group": "manage groups of GPUs",
+    "health": "watch and check the health of GPUs, and acknowledge incidents",
+    "nvlink": "show the state and the errors of NVLinks",
+    "policy": "set conditions on GPUs, and what is done when they are violated",
+    "profile": "list the profiling fields, or pause them for a profiler",
     "set": "detach or attach the driver",
+    "stats": "record and report statistics of jobs and processes",
+    "test": "inject a value, for a drill",
+    "topo": "show how the GPUs are joined, or choose the closest",
 }
 
 
@@ -69,7 +78,7 @@ def _run(words: list[str]) -> None:
     command.configure(parser)
     connection = parser.add_argument_group("connection")
     connection.add_argument("--host", default="localhost", help="HOST[:PORT] or https://HOST[:PORT] (localhost:5555)")
-    connection.add_argument("--token-file", metavar="FILE", help="for changes; or set $DCGMI_TOKEN")
+    connection.add_argument("--token-file", metavar="FILE", help="for changes and secrets; or set $DCGMI_TOKEN")
     connection.add_argument("--ca-file", metavar="FILE", help="the CA of the engine's TLS certificate")
     arguments = parser.parse_args(words[1:])
 

@@ -8,6 +8,9 @@ from dcgmi_py.client import Client
 
 Row = tuple[str, Sequence[str]]  # A label, and the lines of its value.
 
+DIFFERS = "****"
+ENTITY_WORDS = {"gpu": "GPU", "instance": "GPU_I", "compute_instance": "GPU_CI"}
+
 _noted: set[str] = set()
 
 
@@ -45,6 +48,36 @@ def print_table(heading: tuple[str, str], sections: Sequence[Sequence[Row]]) -> 
     draw([heading], "=")
     for block in blocks:
         draw(block, "-")
+
+
+def print_columns(rows: Sequence[Sequence[str]]) -> None:
+    """A boxed table of any width. The first row is its heading."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+
+    def rule(line: str) -> None:
+        print(f"+{'+'.join(line * (width + 2) for width in widths)}+")
+
+    rule("-")
+    for number, row in enumerate(rows):
+        print(f"| {' | '.join(map(str.ljust, row, widths))} |")
+        if number == 0:
+            rule("=")
+    rule("-")
+
+
+def wrapped(text: str, width: int = 54) -> list[str]:
+    from textwrap import wrap
+
+    return wrap(text, width, break_long_words=False, break_on_hyphens=False)
+
+
+def reason_text(reason: str | None) -> str:
+    return "Insf. Permission" if reason == "no_permission" else (reason or "unknown").replace("_", " ").title()
+
+
+def entity_text(entity: str) -> str:
+    kind, _, number = entity.partition(":")
+    return f"{ENTITY_WORDS[kind]} {number}" if kind in ENTITY_WORDS else entity
 
 
 def tree(rows: Sequence[Row]) -> dict[str, object]:

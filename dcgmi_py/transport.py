@@ -37,8 +37,20 @@ class Transport:
         self.simulated: bool | None = None  # Known from the first answer on.
 
     def request(self, method: str, path: str, body: object = None, extra_s: float = 0, **query: object) -> Any:
-        with self._exchange(method, path, body, query, self._timeout_s + extra_s) as response:
+        token = None if method == "GET" else self._find_token()
+        with self._exchange(method, path, body, query, self._timeout_s + extra_s, token) as response:
             return json.loads(response.read() or "null")
+
+    def read_secrets(self, path: str, is_required: bool = False) -> Any:
+        """A read whose answer has more in it with the token."""
+        try:
+            token = self._find_token()
+        except Refused:
+            if is_required:
+                raise
+            token = None
+        with self._exchange("GET", path, None, {}, self._timeout_s, token) as response:
+            return json.loads(response.read())
 
     def stream(self, path: str, **query: object) -> Generator[Any]:
         """The data of each server-sent event. Closing the generator closes the connection."""
@@ -56,9 +68,15 @@ class Transport:
 
     @contextmanager
     def _exchange(
-        self, method: str, path: str, body: object, query: dict[str, object], timeout_s: float
+        self,
+        method: str,
+        path: str,
+        body: object,
+        query: dict[str, object],
+        timeout_s: float,
+        credential: tuple[str, str] | None = None,
     ) -> Iterator[HTTPResponse]:
-        token, origin = (None, "") if method == "GET" else self._find_token()
+        token, origin = credential or (None, "")
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         if parameters := {name: value for name, value in query.items() if value is not None}:
             path += "?" + urlencode(parameters, doseq=True, errors="replace")
@@ -119,15 +137,15 @@ class Transport:
             path = self._default_token_file()
             return locations.read_token(path), path
         except PermissionError as error:
-            raise _unauthorized(f"a change needs the token, and reading {error.filename} needs sudo") from None
+            raise _unauthorized(f"this needs the token, and reading {error.filename} needs sudo") from None
         except FileNotFoundError as error:
-            raise _unauthorized(f"a change needs the token, and there is none at {error.filename}") from None
+            raise _unauthorized(f"this needs the token, and there is none at {error.filename}") from None
         except (OSError, ValueError) as error:
             raise _unauthorized(str(error)) from None
 
     def _default_token_file(self) -> str:
         if not locations.is_loopback(self._host):  # The token of this machine never leaves it.
-            raise _unauthorized(f"a change on {self._address} needs its token")
+            raise _unauthorized(f"this needs the token of {self._address}")
         self.request("GET", "/v1/driver")  # Tells a simulated engine, which has its own token, from a real one.
         path = os.path.join(locations.default_state_dir(bool(self.simulated)), "token")
         if not self.simulated and not os.path.exists(path) and os.path.exists(locations.SYSTEM_STATE_DIR):

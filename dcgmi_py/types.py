@@ -1,7 +1,7 @@
 """The JSON of the REST API. The engine builds its answers and its OpenAPI document from these same types."""
 
 import sys
-from typing import Literal
+from typing import Literal, NotRequired
 
 if sys.version_info >= (3, 12):
     from typing import TypedDict
@@ -49,6 +49,7 @@ class Problem(TypedDict):
     kind: str
     message: str
     pci_bus_id: str | None
+    acknowledged: bool
 
 
 class Node(TypedDict):
@@ -60,6 +61,7 @@ class Node(TypedDict):
     problems: list[Problem]
     storage_error: str | None
     damaged_files: list[str]
+    kernel_log_error: str | None
 
 
 class Group(TypedDict):
@@ -106,16 +108,20 @@ class Reading(TypedDict):
     field: int
     value: Value | None
     reason: str | None
+    injected: NotRequired[bool]
 
 
 class Row(TypedDict):
+    """For a MIG instance, `gpu` and `uuid` are those of its GPU."""
+
+    entity: str
     gpu: int
     uuid: str | None
     readings: list[Reading]
 
 
 class Round(TypedDict):
-    """The newest values of `fields`, with a row for each attached GPU."""
+    """The newest values of `fields`, with a row for each attached GPU or MIG instance."""
 
     time: float
     fields: list[int]
@@ -131,4 +137,256 @@ class Event(TypedDict):
     gpu: int | None
     uuid: str | None
     message: str
-    data: dict[str, str | int | None]
+    data: dict[str, str | bool | int | float | None]
+
+
+class Instance(TypedDict):
+    """A MIG GPU instance or compute instance. Only the second has a `uuid` and an `nvml_compute_instance`."""
+
+    entity: str
+    parent: str
+    gpu: int
+    nvml_gpu_instance: int
+    nvml_compute_instance: int | None
+    profile: str
+    uuid: str | None
+
+
+class Injection(TypedDict):
+    gpu: int
+    field: int
+    value: Value
+    expires: float
+
+
+class Acknowledgement(TypedDict):
+    time: float
+    note: str
+
+
+class Incident(TypedDict):
+    """`gpu` is null for a failure of the node. `clears` says in words when it ends."""
+
+    id: str
+    gpu: int | None
+    uuid: str | None
+    system: str
+    rule: str
+    severity: Literal["warning", "failure"]
+    message: str
+    action: str
+    clears: str
+    evidence: dict[str, Value]
+    since: float
+    injected: bool
+    acknowledged: Acknowledgement | None
+
+
+class Unchecked(TypedDict):
+    gpu: int | None
+    system: str
+    rule: str | None
+    reason: str
+
+
+class HealthWatch(TypedDict):
+    group: int
+    systems: list[str]
+    interval_s: float | None
+
+
+class Health(TypedDict):
+    """Acknowledged incidents are not among `incidents`, and do not count toward `overall`."""
+
+    overall: Literal["healthy", "warning", "failure"]
+    incidents: list[Incident]
+    acknowledged: list[Incident]
+    unchecked: list[Unchecked]
+    gpus: list[int]
+    systems: list[str]
+
+
+class Threshold(TypedDict):
+    field: int | str
+    above: NotRequired[float | None]
+    below: NotRequired[float | None]
+
+
+class Conditions(TypedDict, total=False):
+    max_temperature_c: float | None
+    max_power_w: float | None
+    max_retired_pages: float | None
+    double_bit_ecc: bool
+    pcie_replays: bool
+    nvlink_errors: bool
+    xid: bool
+    thresholds: list[Threshold]
+
+
+class Action(TypedDict):
+    """A webhook has a `url`, which is shown only with the token. A program has a `name`."""
+
+    type: Literal["webhook", "program"]
+    url: NotRequired[str | None]
+    name: NotRequired[str]
+
+
+class Unarmed(TypedDict):
+    """A condition that cannot fire on this GPU now, because its fields have no value."""
+
+    gpu: int
+    condition: str
+    reason: str
+
+
+class Policy(TypedDict):
+    """A group without a policy has no conditions."""
+
+    group: int
+    gpus: list[int]
+    conditions: Conditions
+    actions: list[Action]
+    clear_after_s: float | None
+    unarmed: list[Unarmed]
+
+
+class Settings(TypedDict, total=False):
+    """Application clocks are [memory, SM] and locked clocks [lowest, highest]. [0, 0] restores the default."""
+
+    ecc_mode: bool | None
+    power_limit_w: float | None
+    application_clocks_mhz: list[int] | None
+    compute_mode: Literal["default", "prohibited", "exclusive_process"] | None
+    locked_clocks_mhz: list[int] | None
+
+
+class Config(TypedDict):
+    """`missing` has the reason for each current value that is null."""
+
+    gpu: int
+    target: Settings
+    current: Settings
+    missing: dict[str, str]
+    drift: list[str]
+    reset_required: bool
+
+
+class Peer(TypedDict):
+    """`path` is over PCIe, and `nvlinks` are this GPU's links that reach the peer. Null is "not known"."""
+
+    gpu: int
+    path: str | None
+    nvlinks: list[int] | None
+
+
+class Topology(TypedDict):
+    gpu: int
+    cpus: list[int] | None
+    peers: list[Peer]
+
+
+class GroupTopology(TypedDict):
+    gpus: list[int]
+    cpus: list[int] | None
+    numa_optimal: bool | None
+    worst_path: str | None
+
+
+class NvLink(TypedDict):
+    link: int
+    state: Literal["up", "down", "disabled", "unknown"]
+    switched: bool
+    peer: int | None
+    errors: dict[str, int]
+    missing: dict[str, str]
+
+
+class NvLinks(TypedDict):
+    """`reason` says why there are no links. `errors` are those that the GPU counts over all of its links."""
+
+    gpu: int
+    links: list[NvLink]
+    reason: str | None
+    errors: list[Reading]
+
+
+class Selection(TypedDict):
+    gpus: list[int]
+
+
+class Profiling(TypedDict):
+    paused: bool
+
+
+class GpuProfiling(TypedDict):
+    """The profiling fields that give a value, or the reason why none does."""
+
+    gpu: int
+    fields: list[int]
+    reason: str | None
+
+
+class Range(TypedDict):
+    min: float | None
+    max: float | None
+    mean: float
+
+
+class Figures(TypedDict):
+    """`missing` has the reason for each figure that is null, or that covers only some of the GPUs."""
+
+    energy_j: float | None
+    gauges: dict[str, Range | None]
+    errors: dict[str, int | None]
+    throttled_percent: dict[str, float | None]
+    xids: dict[str, int]
+    process_count: int | None
+    more_processes: bool
+    health: dict[str, str] | None
+    missing: dict[str, str]
+
+
+class JobXid(TypedDict):
+    time: float
+    xid: int
+
+
+class JobProcess(TypedDict):
+    pid: int
+    first_seen: float
+    last_seen: float
+    max_memory_bytes: int | None
+    sm_percent: float | None
+    memory_percent: float | None
+
+
+class Gap(TypedDict):
+    start: float
+    end: float
+    reason: str
+
+
+class JobGpu(TypedDict):
+    """`gpu` is its id now, if it has one. `processes` is null without the token."""
+
+    gpu: int | None
+    uuid: str
+    figures: Figures
+    first_xids: list[JobXid]
+    processes: list[JobProcess] | None
+    gaps: list[Gap]
+    gap_s: float
+
+
+class JobEntry(TypedDict):
+    id: str
+    group: int
+    start: float
+    end: float | None
+    uuids: list[str]
+
+
+class Job(JobEntry):
+    duration_s: float
+    summary: Figures
+    gpus: list[JobGpu]

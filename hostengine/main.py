@@ -23,7 +23,9 @@ from hostengine.api.app import create_app
 from hostengine.api.server import serve
 from hostengine.engine import About, Engine
 from hostengine.export.app import Exporter
+from hostengine.hotplug.kmsg import KernelLog
 from hostengine.hotplug.sysfs import Sysfs
+from hostengine.modules import Modules
 from hostengine.options import Address, Options, parse
 from hostengine.sim import machine
 from hostengine.store import StoreError
@@ -62,7 +64,8 @@ async def _run(options: Options) -> None:
     stopping = _on_stop_signal()
 
     engine = _create_engine(options)
-    exporter, api = Exporter(engine, options.interval_s), create_app(engine, token)
+    modules = Modules(engine, options.actions_dir)
+    exporter, api = Exporter(engine, modules, options.interval_s), create_app(engine, modules, token)
     headers = [(SIMULATED_HEADER.encode(), b"true")] if options.simulate else []
     async with asyncio.TaskGroup() as tasks:
         running = tasks.create_task(engine.run())
@@ -92,7 +95,7 @@ def _create_engine(options: Options) -> Engine:
         sysfs.poll()
     except OSError as error:
         raise StartError(f"cannot read the host's sys/ and proc/: {error}") from None
-    return Engine(about, Database(folder), sysfs, driver, options.expect_gpus)
+    return Engine(about, Database(folder), sysfs, KernelLog(root), driver, options.expect_gpus)
 
 
 def _listen(address: Address, flag: str) -> socket.socket:

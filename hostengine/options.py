@@ -13,6 +13,7 @@ from hostengine.core import limits
 from hostengine.sim.presets import DEFAULT_PRESET, PRESETS
 
 METRICS_PORT = 9400
+ACTIONS_DIR = "/etc/hostengine/actions"
 LOOPBACK = "127.0.0.1"
 
 Address = tuple[str, int]
@@ -24,6 +25,7 @@ class Options:
     metrics_listen: Address
     state_dir: Path
     host_root: Path
+    actions_dir: Path
     interval_s: float
     expect_gpus: int
     tls_cert: str | None
@@ -54,6 +56,7 @@ def parse(arguments: Sequence[str] | None = None) -> Options:
         metrics_listen=metrics_listen,
         state_dir=Path(given.state_dir or default_state_dir(bool(given.simulate))).absolute(),
         host_root=host_root,
+        actions_dir=Path(given.actions_dir).absolute(),
         interval_s=given.collect_interval / 1000,
         expect_gpus=given.expect_gpus,
         tls_cert=given.tls_cert,
@@ -84,7 +87,8 @@ def _parser() -> argparse.ArgumentParser:
         help=f"the address of /metrics, /health and /ready (default :{METRICS_PORT}, every interface)",
     )
     add("--state-dir", metavar="DIR", help="for the token and the database (default /var/lib/hostengine for root)")
-    add("--host-root", metavar="DIR", help="where the host's sys/ and proc/ are (default /)")
+    add("--host-root", metavar="DIR", help="where the host's sys/, proc/ and dev/ are (default /)")
+    add("--actions-dir", metavar="DIR", default=ACTIONS_DIR, help=f"programs that policies may run ({ACTIONS_DIR})")
     add(
         "-c",
         "--collect-interval",

@@ -6,7 +6,7 @@ from contextlib import closing
 from dcgmi_py import Client
 from dcgmi_py.arguments import add_format, require, whole_number
 from dcgmi_py.exits import Exit, Failure
-from dcgmi_py.output import Row, counted, in_lines, print_json, print_table
+from dcgmi_py.output import DIFFERS, Row, counted, entity_text, in_lines, print_json, print_table, reason_text
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,7 +26,6 @@ SECTIONS = {
     "w": {"Supported Profiles": 167, "Requested Profiles": 165, "Enforced Profiles": 166},
 }
 CLOCK_PAIRS = 130
-DIFFERS = "****"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     action("-l", "--list", action="store_true", help="list the GPUs that report")
     letters = "show: a identity, p power limits, t thermal limits, c clocks, w power profiles (default atp)"
     action("-i", "--info", metavar="LETTERS", nargs="?", const="atp", help=letters)
-    action("-c", "--compute-hierarchy", action="store_true", help=argparse.SUPPRESS)
+    action("-c", "--compute-hierarchy", action="store_true", help="list the MIG instances")
     add = parser.add_argument
     add("-a", "--all", action="store_true", help="with -l: also those that are detached, lost or hung")
     add("--gpuid", metavar="GPU", help="with -i: one GPU, by id, UUID, bus id, index:N or minor:N")
@@ -45,13 +44,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(client: Client, arguments: argparse.Namespace) -> None:
-    if arguments.compute_hierarchy or arguments.cpuid is not None:
-        raise Failure(Exit.NOT_SUPPORTED, "-c and --cpuid are not supported: MIG instances and CPUs are not monitored")
+    if arguments.cpuid is not None:
+        raise Failure(Exit.NOT_SUPPORTED, "--cpuid is not supported: CPUs are not monitored")
     require(arguments.list or not arguments.all, "-a goes with -l")
     require(arguments.gpuid is None or arguments.group is None, "give either --gpuid or -g")
-    if arguments.list:
+    if arguments.info is None:
         require(arguments.gpuid is None and arguments.group is None, "--gpuid and -g go with -i")
-        _list(client, arguments)
+        (_list if arguments.list else _hierarchy)(client, arguments)
     else:
         _show(client, arguments)
         if arguments.gpuid is not None and (gpu := client.gpu(arguments.gpuid))["state"] != "ok":
@@ -74,10 +73,31 @@ def _list(client: Client, arguments: argparse.Namespace) -> None:
         driver = client.driver()
         notes += [f"the driver is {driver['state']}: {driver['reason']}"] if driver["reason"] else []
     node = client.node()
-    notes += [problem["message"] for problem in node["problems"]]
+    notes += [problem["message"] + " (acknowledged)" * problem["acknowledged"] for problem in node["problems"]]
     notes += [f"changes are refused: {node['storage_error']}"] if node["storage_error"] else []
     notes += [f"a damaged database is set aside as {path}" for path in node["damaged_files"]]
     print("".join(f"Note: {note}.\n" for note in notes), end="")
+
+
+def _hierarchy(client: Client, arguments: argparse.Namespace) -> None:
+    instances = client.instances()
+    if arguments.format == "json":
+        print_json(instances)
+        return
+    sections: dict[int, list[Row]] = {}
+    gpus = {gpu["id"]: gpu for gpu in client.gpus()}
+    for instance in instances:
+        gpu, inner = gpus[instance["gpu"]], instance["nvml_compute_instance"]
+        rows = sections.setdefault(gpu["id"], [(f"GPU {gpu['id']}", [f"GPU {gpu['uuid']} (EntityID: {gpu['id']})"])])
+        path, entity = f"{gpu['id']}/{instance['nvml_gpu_instance']}", instance["entity"].partition(":")[2]
+        if inner is None:
+            rows.append((f"-> I {path}", [f"GPU Instance (EntityID: {entity})", instance["profile"]]))
+        else:
+            lines = [f"Compute Instance (EntityID: {entity})", f"{instance['profile']} {instance['uuid']}"]
+            rows.append((f"   -> CI {path}/{inner}", lines))
+    print_table(("Instance Hierarchy", ""), list(sections.values()))
+    if not instances:
+        print("Note: no attached GPU has a MIG instance.")
 
 
 def _describe(gpu: Gpu) -> list[str]:
@@ -106,7 +126,9 @@ def _show(client: Client, arguments: argparse.Namespace) -> None:
         raise Failure(Exit.NO_DATA, "there is no attached GPU to show: see `dcgmi_py discovery -l -a`")
 
     tables = {
-        f"GPU ID: {row['gpu']}": {reading["field"]: _text(reading) for reading in row["readings"]}
+        entity_text(row["entity"]).replace(" ", " ID: "): {
+            reading["field"]: _text(reading) for reading in row["readings"]
+        }
         for row in found["rows"]
     }
     if not entities and not arguments.verbose:
@@ -129,5 +151,5 @@ def _rows(section: dict[str, int], texts: dict[int, str]) -> list[Row]:
 def _text(reading: Reading) -> str:
     value, reason = reading["value"], reading["reason"]
     if reason:
-        return "Insf. Permission" if reason == "no_permission" else reason.replace("_", " ").title()
-    return f"{value:g}" if isinstance(value, float) else str(value)
+        return reason_text(reason)
+    return (f"{value:g}" if isinstance(value, float) else str(value)) + " (injected)" * reading.get("injected", False)

@@ -10,9 +10,9 @@ from contextlib import closing
 from itertools import chain, islice
 
 from dcgmi_py import Client
-from dcgmi_py.arguments import add_format, comma_list, require, whole_number
+from dcgmi_py.arguments import add_format, comma_list, group_named, require, whole_number
 from dcgmi_py.exits import Exit, Failure
-from dcgmi_py.output import note, note_simulation, print_json, timestamp
+from dcgmi_py.output import entity_text, note, note_simulation, print_json, timestamp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     action("-f", "--field-group-id", metavar="ID", type=whole_number, help="the fields of this field group")
     action("-l", "--list", action="store_true", help="list the fields")
     add = parser.add_argument
-    add("-i", "--entity-id", metavar="GPUS", type=comma_list, help="ids, {0-3}, UUIDs, bus ids, index:N or minor:N")
+    add("-i", "--entity-id", metavar="GPUS", type=comma_list, help="as in 0,{2-3}; MIG as i:N, c:N or */*")
     add("-g", "--group-id", metavar="ID", help="a group (default all_gpus, which takes in GPUs that attach later)")
     add("-d", "--delay", metavar="MS", type=whole_number, default=1000, help="the interval (default 1000)")
     add("-c", "--count", metavar="N", type=whole_number, default=0, help="stop after N rounds (default never)")
@@ -50,7 +50,7 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
     stream = client.stream_samples(
         arguments.field_id,
         field_group=arguments.field_group_id,
-        group=_group(arguments.group_id),
+        group=group_named(arguments.group_id),
         entities=arguments.entity_id,
         interval_s=max(arguments.delay, MIN_DELAY_MS) / 1000,
     )
@@ -60,14 +60,6 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
             _follow(client, islice(stream, min(arguments.count, sys.maxsize) or None), arguments)
     except KeyboardInterrupt:
         note("dmon was stopped.")
-
-
-def _group(name: str | None) -> int | None:
-    if name is None or name.lower() == "all_gpus":
-        return None
-    if not (name.isascii() and name.isdigit()):
-        raise Failure(Exit.NOT_CONFIGURED, f"there is no group {name!r}: give a group's id, or all_gpus")
-    return int(name)
 
 
 def _follow(client: Client, rounds: Iterator[Round], arguments: argparse.Namespace) -> None:
@@ -98,17 +90,21 @@ def _text_printer(fields: list[Field], with_time: bool) -> Printer:
             line("#Time", "Entity" if with_time else "#Entity", *(field["tag"] for field in fields))
             line("", "ID", *(field["unit"] for field in fields))
         for row in found["rows"]:
-            line(timestamp(found["time"]), f"GPU {row['gpu']}", *(_cell(reading) for reading in row["readings"]))
+            name = entity_text(row["entity"]).replace("_", "-")
+            line(timestamp(found["time"]), name, *(_cell(reading) for reading in row["readings"]))
             for field, reading in zip(fields, row["readings"], strict=True):
+                if reading.get("injected"):
+                    note(f"{name} has an injected {field['tag']}, marked with *.")
                 if reading["reason"] and sys.stderr.isatty():
-                    note(f"GPU {row['gpu']} has no {field['tag']}: {reading['reason'].replace('_', ' ')}.")
+                    note(f"{name} has no {field['tag']}: {reading['reason'].replace('_', ' ')}.")
 
     return show
 
 
 def _cell(reading: Reading) -> str:
     value = reading["value"]
-    return "N/A" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
+    text = "N/A" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
+    return f"{text}*" if reading.get("injected") else text
 
 
 def _csv_printer(fields: list[Field], with_time: bool) -> Printer:
@@ -118,8 +114,11 @@ def _csv_printer(fields: list[Field], with_time: bool) -> Printer:
 
     def show(number: int, found: Round) -> None:
         for row in found["rows"]:
+            name = row["entity"].removeprefix("gpu:")
             values = [row["uuid"], *(reading["value"] for reading in row["readings"])]
-            writer.writerow([timestamp(found["time"]), row["gpu"], *map(_inert, values)])
+            writer.writerow([timestamp(found["time"]), name, *map(_inert, values)])
+            if any(reading.get("injected") for reading in row["readings"]):
+                note(f"GPU {row['gpu']} has injected values: --format json marks them.")
 
     return show
 
@@ -140,4 +139,4 @@ def _list(fields: list[Field], format: str) -> None:
     elif format == "csv":
         csv.writer(sys.stdout, lineterminator="\n").writerows(rows)
     else:
-        print("\n".join(f"{name:<52}{tag:<14}{number}" for name, tag, number in rows))
+        print("\n".join(f"{name:<72}{tag:<14}{number}" for name, tag, number in rows))

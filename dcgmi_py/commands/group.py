@@ -5,7 +5,7 @@ import argparse
 from dcgmi_py import Client
 from dcgmi_py.arguments import add_dcgmi_json, add_format, comma_list, require, whole_number
 from dcgmi_py.exits import Exit, Failure, exiting_with
-from dcgmi_py.output import Row, counted, print_json, print_table, print_tree, tree
+from dcgmi_py.output import Row, counted, entity_text, print_json, print_table, print_tree, tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,11 +16,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     action = parser.add_mutually_exclusive_group(required=True).add_argument
     action("-l", "--list", action="store_true", help="list the groups")
     action("-c", "--create", metavar="NAME", help="create a group")
-    action("-d", "--delete", metavar="ID", type=whole_number, help="delete a group and its watches")
+    action("-d", "--delete", metavar="ID", type=whole_number, help="delete a group, its watches and its policy")
     action("-g", "--group", metavar="ID", type=whole_number, help="the group for -i, -a or -r")
     add = parser.add_argument
     add("-i", "--info", action="store_true", help="show the group")
-    add("-a", "--add", metavar="GPUS", type=comma_list, help="ids, {0-3}, UUIDs, bus ids, index:N or minor:N")
+    add(
+        "-a",
+        "--add",
+        metavar="GPUS",
+        type=comma_list,
+        help="ids, {0-3}, UUIDs, bus ids, index:N, minor:N; MIG as i:N or c:N",
+    )
     add("-r", "--remove", metavar="GPUS", type=comma_list, help="remove these GPUs")
     add("--default", action="store_true", help="with -c: start with the GPUs that report now")
     add("--defaultnvswitches", action="store_true", help=argparse.SUPPRESS)
@@ -90,7 +96,7 @@ def _nested(group: Group) -> list[Row]:
 
 def _rows(group: Group) -> list[Row]:
     def spelt(entities: list[str]) -> list[str]:
-        return [", ".join(entity.replace("gpu:", "GPU ") for entity in entities) or "None"]
+        return [", ".join(map(entity_text, entities)) or "None"]
 
     rows: list[Row] = [("Group ID", [str(group["id"])]), ("Group Name", [group["name"]])]
     rows.append(("Entities", spelt(group["entities"])))

@@ -7,13 +7,27 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from dcgmi_py import __version__, types
-from hostengine.api import events, groups, node, samples, sse, watches
+from hostengine.api import (
+    config,
+    events,
+    groups,
+    health,
+    jobs,
+    node,
+    policy,
+    profiling,
+    samples,
+    sse,
+    topology,
+    watches,
+)
 from hostengine.api.guard import Guard, refusal_response
 from hostengine.core.errors import Code, Refusal, quoted
 from hostengine.engine import Engine
+from hostengine.modules import Modules
 
 
-def create_app(engine: Engine, token: str) -> ASGIApp:
+def create_app(engine: Engine, modules: Modules, token: str) -> ASGIApp:
     app = FastAPI(
         title="hostengine (simulated)" if engine.about.simulated else "hostengine",
         version=__version__,
@@ -24,9 +38,9 @@ def create_app(engine: Engine, token: str) -> ASGIApp:
         responses={"default": {"model": types.Error, "description": "A refusal"}},
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.engine = engine
+    app.state.engine, app.state.modules = engine, modules
     app.openapi = lambda: sse.correct(FastAPI.openapi(app))  # type: ignore[method-assign]
-    for module in (node, groups, watches, samples, events):
+    for module in (node, groups, watches, samples, events, health, policy, config, topology, profiling, jobs):
         app.include_router(module.router, prefix="/v1")
 
     @app.exception_handler(Refusal)

@@ -41,7 +41,7 @@ async def get_group(engine: TheEngine, group: int) -> types.Group:
 
 @router.delete("/{group}", status_code=204, **CHANGE)
 async def delete_group(engine: TheEngine, group: int) -> None:
-    """Deletes its watches too."""
+    """Deletes its watches and its policy too. Its jobs stay."""
     await engine.change(lambda node: changes.delete_group(node, group))
 
 
@@ -58,10 +58,10 @@ async def remove_from_group(engine: TheEngine, group: int, entities: Annotated[l
 
 
 def _view(node: Node, group: int) -> types.Group:
-    names = {gpu.uuid: f"gpu:{gpu.id}" for gpu in node.inventory.gpus.values()}
+    names = {gpu.uuid: gpu.label for gpu in node.inventory.gpus.values()}
     return types.Group(
         id=group,
         name=node.definitions.group(group).name,
-        entities=[f"gpu:{gpu.id}" for gpu in node.members(group)],
+        entities=[entity.label for entity in node.entities(group)],
         pending=[names.get(uuid, uuid) for uuid in node.pending(group)],
     )

@@ -9,7 +9,9 @@ from dcgmi_py.types import Error
 from hostengine.core import limits
 from hostengine.core.errors import Code, Refusal
 
-_STATUS = {Code.INVALID: 422, Code.UNAUTHORIZED: 401, Code.TOO_LARGE: 413, Code.STORAGE: 507}
+TOKEN_REFUSAL = "hostengine.token_refusal"  # In each request's scope. None if it has the token.
+
+_STATUS = {Code.INVALID: 422, Code.UNAUTHORIZED: 401, Code.NO_PERMISSION: 403, Code.TOO_LARGE: 413, Code.STORAGE: 507}
 
 
 def refusal_response(refusal: Refusal) -> JSONResponse:
@@ -26,8 +28,10 @@ class Guard:
         headers = dict(scope["headers"])
         try:
             _require_small(int(headers.get(b"content-length", 0)))
+            scope[TOKEN_REFUSAL] = self._refusal_of(headers.get(b"authorization", b""))
             if scope["method"] not in ("GET", "HEAD"):
-                self._require_token(headers.get(b"authorization", b""))
+                if scope[TOKEN_REFUSAL]:
+                    raise Refusal(Code.UNAUTHORIZED, scope[TOKEN_REFUSAL])
                 receive = await _buffered(receive)
                 # `curl -d` calls JSON a form. The token, not this header, is what keeps web pages out.
                 scope["headers"] = list((headers | {b"content-type": b"application/json"}).items())
@@ -36,11 +40,12 @@ class Guard:
         else:
             await self._app(scope, receive, send)
 
-    def _require_token(self, authorization: bytes) -> None:
+    def _refusal_of(self, authorization: bytes) -> str | None:
         scheme, _, token = authorization.partition(b" ")
-        if scheme.lower() != b"bearer" or not hmac.compare_digest(token.strip(), self._token):
-            problem = "the token is wrong" if token else "a change needs the header `Authorization: Bearer TOKEN`"
-            raise Refusal(Code.UNAUTHORIZED, f"{problem}: use the one in the file `token` in the engine's state folder")
+        if scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._token):
+            return None
+        problem = "the token is wrong" if token else "this needs the header `Authorization: Bearer TOKEN`"
+        return f"{problem}: use the one in the file `token` in the engine's state folder"
 
 
 def _require_small(size: int) -> None:

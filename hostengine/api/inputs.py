@@ -7,8 +7,13 @@ from fastapi.security import HTTPBearer
 from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema
 from pydantic_core import core_schema
 
+from hostengine.api.guard import TOKEN_REFUSAL
 from hostengine.core import limits
+from hostengine.core.entities import find_gpu
+from hostengine.core.errors import Code, Refusal
+from hostengine.core.inventory import Gpu
 from hostengine.engine import Engine
+from hostengine.modules import Modules
 
 
 async def _engine(request: Request) -> Engine:
@@ -16,10 +21,32 @@ async def _engine(request: Request) -> Engine:
     return engine
 
 
+async def _modules(request: Request) -> Modules:
+    modules: Modules = request.app.state.modules
+    return modules
+
+
+async def _has_token(request: Request) -> bool:
+    return not request.scope[TOKEN_REFUSAL]
+
+
+async def _require_token(request: Request) -> None:
+    if request.scope[TOKEN_REFUSAL]:
+        raise Refusal(Code.UNAUTHORIZED, request.scope[TOKEN_REFUSAL])
+
+
+async def _gpu(request: Request, gpu: str) -> Gpu:
+    return find_gpu(request.app.state.engine.node.inventory, gpu)
+
+
 TheEngine = Annotated[Engine, Depends(_engine)]
+TheModules = Annotated[Modules, Depends(_modules)]
+TheGpu = Annotated[Gpu, Depends(_gpu)]
+HasToken = Annotated[bool, Depends(_has_token)]
 
 # For the OpenAPI document alone: the guard checks the token of every change, so that no route can forget to.
 CHANGE: dict[str, Any] = {"dependencies": [Depends(HTTPBearer(auto_error=False))]}
+SECRET: dict[str, Any] = {"dependencies": [*CHANGE["dependencies"], Depends(_require_token)]}
 
 _ID_OR_NAME = core_schema.union_schema(
     [core_schema.int_schema(strict=True), core_schema.str_schema(strict=True)],

@@ -3,9 +3,8 @@
 from fastapi import APIRouter
 
 from dcgmi_py import __version__, types
-from hostengine.api.inputs import CHANGE, TheEngine
+from hostengine.api.inputs import CHANGE, TheEngine, TheGpu, TheModules
 from hostengine.core import changes
-from hostengine.core.entities import find_gpu
 from hostengine.core.inventory import Gpu
 from hostengine.core.node import Node
 from hostengine.core.problems import missing_gpus
@@ -14,7 +13,7 @@ router = APIRouter(tags=["node"])
 
 
 @router.get("/node")
-async def get_node(engine: TheEngine) -> types.Node:
+async def get_node(engine: TheEngine, modules: TheModules) -> types.Node:
     """The engine, and the failures that belong to no single GPU."""
     node = engine.node
     return types.Node(
@@ -23,9 +22,15 @@ async def get_node(engine: TheEngine) -> types.Node:
         simulated=engine.about.simulated,
         expected_gpus=node.expected_gpus,
         missing_gpus=missing_gpus(node.problems),
-        problems=[types.Problem(kind=p.kind, message=p.message, pci_bus_id=p.bus_id) for p in node.problems],
+        problems=[
+            types.Problem(
+                kind=p.kind, message=p.message, pci_bus_id=p.bus_id, acknowledged=modules.health.is_acknowledged(p)
+            )
+            for p in node.problems
+        ],
         storage_error=engine.keeper.error,
         damaged_files=engine.keeper.database.set_aside,
+        kernel_log_error=engine.kernel_log.error,
     )
 
 
@@ -55,9 +60,26 @@ async def list_gpus(engine: TheEngine) -> list[types.Gpu]:
 
 
 @router.get("/gpus/{gpu}")
-async def get_gpu(engine: TheEngine, gpu: str) -> types.Gpu:
+async def get_gpu(gpu: TheGpu) -> types.Gpu:
     """A GPU goes by id, UUID, bus id, `index:N` or `minor:N`."""
-    return _view(find_gpu(engine.node.inventory, gpu))
+    return _view(gpu)
+
+
+@router.get("/instances")
+async def list_instances(engine: TheEngine) -> list[types.Instance]:
+    """The MIG instances: each GPU instance, followed by its compute instances."""
+    return [
+        types.Instance(
+            entity=instance.label,
+            parent=(instance.parent or instance.gpu).label,
+            gpu=instance.gpu.id,
+            nvml_gpu_instance=instance.nvml_ids[0],
+            nvml_compute_instance=instance.nvml_ids[1] if instance.parent else None,
+            profile=instance.profile,
+            uuid=instance.uuid,
+        )
+        for instance in engine.node.instances
+    ]
 
 
 @router.get("/slots")

@@ -9,7 +9,7 @@ from dcgmi_py import types
 from hostengine.api.inputs import CHANGE, Body, Interval, SomeNames, TheEngine
 from hostengine.core import changes, limits
 from hostengine.core.definitions import Definitions, FieldGroup, Watch
-from hostengine.core.fields import FIELDS, Field, find_field
+from hostengine.core.fields import PUBLIC_FIELDS, Field, find_field
 from hostengine.core.node import Node
 from hostengine.core.plan import LiveWatch
 
@@ -33,7 +33,7 @@ class NewWatch(Body):
 
 @router.get("/fields")
 async def list_fields() -> list[types.Field]:
-    return [_field_view(field) for field in FIELDS.values()]
+    return [_field_view(field) for field in PUBLIC_FIELDS]
 
 
 @router.get("/fields/{field}")

@@ -59,7 +59,7 @@ class Series:
         self.histories: dict[float, History] = {}  # By interval.
 
     def follow(self, need: Need) -> None:
-        if self.field.kind not in (Kind.STATIC, Kind.EVENT):
+        if not self.field.is_lasting:
             self.fresh_s = max(MIN_FRESH_S, FRESH_INTERVALS * need.interval_s)
         ages = need.ages if has_history(self.field.id) else {}
         self.histories = {step: self.histories.get(step) or History(self.field, step) for step in ages}

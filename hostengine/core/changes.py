@@ -1,21 +1,22 @@
 """The changes that clients can ask for. Each returns new definitions or raises a Refusal, and alters nothing."""
 
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import replace
-from typing import TypeVar
 
 from hostengine.core import limits
-from hostengine.core.definitions import ALL_GPUS, Definitions, FieldGroup, Group, Watch
-from hostengine.core.entities import find_gpus, parse_uuid, require_attached
+from hostengine.core.definitions import ALL_GPUS, Definitions, FieldGroup, Group, Watch, without
+from hostengine.core.entities import parse_uuid, require_attached
 from hostengine.core.errors import Code, Refusal, quoted
 from hostengine.core.fields import field_ids
 from hostengine.core.host import parse_bus_id
+from hostengine.core.instances import COMPUTE_INSTANCE, GPU_INSTANCE, Entity, gpu_of
+from hostengine.core.inventory import Gpu
 from hostengine.core.node import Node
 from hostengine.core.plan import LiveWatch, history_bytes, plan_histories
 
 Names = Sequence[int | str]
-K = TypeVar("K")
-V = TypeVar("V")
+
+_WILDCARDS = {"*": "gpu", "*/*": GPU_INSTANCE, "*/*/*": COMPUTE_INSTANCE}
 
 
 def create_group(node: Node, name: str, entities: Names) -> Definitions:
@@ -39,8 +40,8 @@ def remove_members(node: Node, group_id: int, entities: Names) -> Definitions:
     leaving: set[str | None] = set()
     for name in entities:
         # After a restart, a pending member has a UUID and no id.
-        uuid = parse_uuid(name)
-        uuids = {uuid} if uuid in group.members else {gpu.uuid for gpu in find_gpus(node.inventory, [name])}
+        uuid = name if name in group.members else parse_uuid(name)
+        uuids = {str(uuid)} if uuid in group.members else {entity.member for entity in node.find([name])}
         if not uuids <= set(group.members):
             raise Refusal(Code.NOT_A_MEMBER, f"{quoted(name)} is not in group {group.id}")
         leaving |= uuids
@@ -50,9 +51,7 @@ def remove_members(node: Node, group_id: int, entities: Names) -> Definitions:
 
 def delete_group(node: Node, group_id: int) -> Definitions:
     old = node.definitions
-    group = _user_group(old, group_id)
-    watches = {watch.id: watch for watch in old.watches.values() if watch.group != group.id}
-    return replace(old, groups=_without(old.groups, group.id), watches=watches)
+    return old.without_group(_user_group(old, group_id).id)
 
 
 def create_field_group(node: Node, name: str, fields: Names) -> Definitions:
@@ -68,7 +67,7 @@ def create_field_group(node: Node, name: str, fields: Names) -> Definitions:
 
 def delete_field_group(node: Node, group_id: int) -> Definitions:
     old = node.definitions
-    return replace(old, field_groups=_without(old.field_groups, old.field_group(group_id).id))
+    return replace(old, field_groups=without(old.field_groups, old.field_group(group_id).id))
 
 
 def chosen_fields(node: Node, fields: Names | None, field_group: int | None) -> tuple[int, ...]:
@@ -89,20 +88,27 @@ def create_watch(node: Node, group: int, fields: tuple[int, ...], interval_s: fl
 
 def delete_watch(node: Node, watch_id: int) -> Definitions:
     old = node.definitions
-    return replace(old, watches=_without(old.watches, old.watch(watch_id).id))
+    return replace(old, watches=without(old.watches, old.watch(watch_id).id))
 
 
 def live_watch(
     node: Node, fields: tuple[int, ...], interval_s: float, group: int | None, entities: Names | None
-) -> LiveWatch:
+) -> tuple[LiveWatch, Callable[[], list[Entity]]]:
+    """The watch for a stream, and what gives the entities that it covers at any later time."""
     if entities and group is not None:
         raise Refusal(Code.INVALID, "give either entities or group")
-    gpus = find_gpus(node.inventory, entities or [])
-    require_attached(gpus)
-    if not entities or "*" in entities:
-        _require_watchable(node, group or ALL_GPUS)
-        return LiveWatch(fields, interval_s, group or ALL_GPUS)
-    return LiveWatch(fields, interval_s, gpus=tuple(gpu.id for gpu in gpus))
+    named = node.find(entities or [])
+    require_attached(named)
+    if not entities:
+        chosen = group or ALL_GPUS
+        _require_watchable(node, chosen)
+        return LiveWatch(fields, interval_s, chosen), lambda: node.entities(chosen)
+
+    # A wildcard also takes in what comes later.
+    members = {entity.label for entity in named}
+    kinds = {kind for pattern, kind in _WILDCARDS.items() if pattern in entities}
+    watch = LiveWatch(fields, interval_s, gpus=None if kinds else tuple(gpu_of(entity).id for entity in named))
+    return watch, lambda: [e for e in node.present if e.label in members or e.label.partition(":")[0] in kinds]
 
 
 def forget_slot(node: Node, name: str) -> Definitions:
@@ -113,7 +119,17 @@ def forget_slot(node: Node, name: str) -> Definitions:
         raise Refusal(Code.UNKNOWN_SLOT, f"{quoted(name)} is not the bus id of a known slot (empty ones: {empty})")
     if bus_id in node.host.cards:
         raise Refusal(Code.CONFLICT, f"slot {bus_id} holds a GPU: only an empty slot can be forgotten")
-    return replace(old, slots=_without(old.slots, bus_id))
+    return replace(old, slots=without(old.slots, bus_id))
+
+
+def attached_gpus(node: Node, group_id: int, whole: bool = False) -> list[Gpu]:
+    """The GPUs that a change to a group acts on. With `whole`, not those of which it has only instances."""
+    gpus = node.members(group_id) if whole else node.gpus_under(group_id)
+    if gpus:
+        return gpus
+    if node.entities(group_id):
+        raise Refusal(Code.NOT_CONFIGURED, f"group {group_id} has only MIG instances: give a group with their GPUs")
+    raise Refusal(Code.DETACHED, f"group {group_id} has no attached GPU: see `dcgmi_py discovery -l -a`")
 
 
 def _user_group(definitions: Definitions, group_id: int) -> Group:
@@ -123,18 +139,20 @@ def _user_group(definitions: Definitions, group_id: int) -> Group:
 
 
 def _with_members(node: Node, group: Group, entities: Names) -> Group:
-    gpus = find_gpus(node.inventory, entities)
-    require_attached(gpus)
-    for gpu in gpus:
-        if not gpu.uuid:
+    joining = node.find(entities)
+    require_attached(joining)
+    for entity in joining:
+        gpu = gpu_of(entity)
+        if not entity.member:
             raise Refusal(Code.CONFLICT, f"GPU {gpu.id} is {gpu.state}, and cannot join until its UUID can be read")
-        if gpu.uuid in group.members:
-            raise Refusal(Code.DUPLICATE, f"GPU {gpu.id} is already in group {group.id}")
-    return replace(group, members=(*group.members, *(gpu.uuid for gpu in gpus if gpu.uuid)))
+        if entity.member in group.members:
+            name = f"GPU {gpu.id}" if entity is gpu else entity.label
+            raise Refusal(Code.DUPLICATE, f"{name} is already in group {group.id}")
+    return replace(group, members=(*group.members, *(entity.member for entity in joining if entity.member)))
 
 
 def _require_watchable(node: Node, group_id: int) -> None:
-    if node.pending(group_id) and not node.members(group_id):
+    if node.pending(group_id) and not node.entities(group_id):
         raise Refusal(Code.DETACHED, f"every GPU of group {group_id} is detached")
 
 
@@ -149,16 +167,12 @@ def _require_room(existing: Sized, limit: int, what: str) -> None:
 
 
 def _within_budget(node: Node, new: Definitions) -> Definitions:
-    after = history_bytes(plan_histories(new, node.uuids))
+    after = history_bytes(plan_histories(new, node.sources))
     # What is over the budget already, because GPUs attached, does not bar a change that adds nothing.
-    if after > limits.HISTORY_BYTES and after > history_bytes(plan_histories(node.definitions, node.uuids)):
+    if after > limits.HISTORY_BYTES and after > history_bytes(plan_histories(node.definitions, node.sources)):
         raise Refusal(
             Code.LIMIT,
             f"history would take {after / 2**20:.0f} MiB, over the budget of {limits.HISTORY_BYTES // 2**20} MiB: "
             "use a longer interval_s, a shorter max_age_s, or fewer fields or GPUs",
         )
     return new
-
-
-def _without(mapping: Mapping[K, V], key: K) -> dict[K, V]:
-    return {other: value for other, value in mapping.items() if other != key}

@@ -5,18 +5,27 @@ These classes are also the stored format: a new attribute needs a default, and a
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
+from hostengine.core.declared import Acknowledgement, Episode, Fault, HealthWatch, Job, Policy
 from hostengine.core.errors import Code, Refusal
 from hostengine.core.limits import MAX_AGE_S, MIN_INTERVAL_S
 
 ALL_GPUS = 0
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+def without(mapping: Mapping[K, V], *keys: K) -> dict[K, V]:
+    return {key: value for key, value in mapping.items() if key not in keys}
 
 
 @dataclass(frozen=True)
 class Group:
     id: int
     name: str
-    members: tuple[str, ...] = ()  # UUIDs.
+    members: tuple[str, ...] = ()  # UUIDs. That of a MIG instance goes on with its place on the GPU.
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,15 @@ class Definitions:
     watches: Mapping[int, Watch] = field(default_factory=dict)
     slots: Mapping[str, str | None] = field(default_factory=dict)  # Bus id, and the UUID last seen there.
     detached_in_boot: str | None = None  # The latch of `set --detach-driver`: the id of the boot it holds for.
+    profiling_paused_in_boot: str | None = None
+    kernel_log_read: tuple[str, int] | None = None  # The boot, and the number of the last XID record counted in it.
+    health: Mapping[int, HealthWatch] = field(default_factory=dict)  # By group, as are the next two.
+    policies: Mapping[int, Policy] = field(default_factory=dict)
+    process_watches: Mapping[int, float] = field(default_factory=dict)  # Their intervals.
+    acknowledgements: Mapping[str, Acknowledgement] = field(default_factory=dict)  # By incident.
+    faults: tuple[Fault, ...] = ()
+    episodes: tuple[Episode, ...] = ()
+    jobs: Mapping[str, Job] = field(default_factory=dict)  # By "job/NAME" or "process/PID".
     # Ids are never used twice, and start where DCGM's user ids do.
     last_group: int = 1
     last_field_group: int = 3
@@ -64,6 +82,8 @@ class Definitions:
             is_sound = watch.interval_s >= MIN_INTERVAL_S and 0 <= watch.max_age_s <= MAX_AGE_S
             if not is_sound or key != watch.id or not self.has_group(watch.group):
                 raise ValueError(f"watch {key} is not valid")
+        if not all(map(self.has_group, (*self.health, *self.policies, *self.process_watches))):
+            raise ValueError("something is declared on a group that does not exist")
 
     def has_group(self, group_id: int) -> bool:
         return group_id == ALL_GPUS or group_id in self.groups
@@ -91,6 +111,17 @@ class Definitions:
 
     def with_slots(self, slots: Mapping[str, str | None]) -> "Definitions":
         return replace(self, slots={**self.slots, **slots})
+
+    def without_group(self, group_id: int) -> "Definitions":
+        """What was declared on the group goes with it. Its jobs stay."""
+        return replace(
+            self,
+            groups=without(self.groups, group_id),
+            watches={watch.id: watch for watch in self.watches.values() if watch.group != group_id},
+            health=without(self.health, group_id),
+            policies=without(self.policies, group_id),
+            process_watches=without(self.process_watches, group_id),
+        )
 
     def without_members(self, uuids: Container[str | None]) -> "Definitions":
         groups = {

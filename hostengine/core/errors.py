@@ -11,6 +11,9 @@ class Code(StrEnum):
     UNKNOWN_FIELD_GROUP = auto()
     UNKNOWN_WATCH = auto()
     UNKNOWN_SLOT = auto()
+    UNKNOWN_INSTANCE = auto()
+    UNKNOWN_INCIDENT = auto()
+    UNKNOWN_JOB = auto()
     NOT_A_MEMBER = auto()
     DETACHED = auto()
     DUPLICATE = auto()
@@ -19,6 +22,12 @@ class Code(StrEnum):
     LIMIT = auto()
     ATTACH_FAILED = auto()
     DETACH_FAILED = auto()
+    NOT_CONFIGURED = auto()
+    NOT_SUPPORTED = auto()
+    NO_PERMISSION = auto()
+    NO_ANSWER = auto()
+    CONFIG_FAILED = auto()
+    TOO_FEW_GPUS = auto()
     STORAGE = auto()
     UNAUTHORIZED = auto()
     TOO_LARGE = auto()
@@ -34,3 +43,8 @@ def quoted(text: object) -> str:
     """A caller's text, made safe and short enough to stand in a message."""
     shown = repr(text)
     return shown if len(shown) <= 80 else f"{shown[:77]}..."
+
+
+def require_range(what: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:
+        raise Refusal(Code.INVALID, f"{what} must be from {low:.15g} to {high:.15g}, not {quoted(value)}")

@@ -23,6 +23,7 @@ class Missing(StrEnum):
     STALE = auto()
     LOST = auto()
     HUNG = auto()
+    PAUSED = auto()
 
 
 Value = int | float | str  # A Missing is a str too: test for it first.
@@ -31,6 +32,7 @@ Value = int | float | str  # A Missing is a str too: test for it first.
 class Kind(StrEnum):
     POLLED = auto()
     STATIC = auto()  # Read once per attach.
+    SLOW = auto()  # Costly, so read once an hour.
     RATE = auto()  # The source is a running total.
     EVENT = auto()  # Announced by the driver, never read.
 
@@ -45,6 +47,7 @@ class Field(NamedTuple):
     low: int
     high: int
     kind: Kind
+    is_per_instance: bool  # Each MIG instance has its own value.
     source: str
     multiplier: int
     divisor: int
@@ -55,9 +58,22 @@ class Field(NamedTuple):
         """The name that dcgm-exporter, and so most dashboards, use."""
         return next((name for name in self.older_names if name.isupper()), self.name)
 
+    @property
+    def is_numeric(self) -> bool:
+        return self.type in ("int", "float")
+
+    @property
+    def is_lasting(self) -> bool:
+        """Its value does not go stale."""
+        return self.kind in (Kind.STATIC, Kind.SLOW, Kind.EVENT)
+
+    @property
+    def is_profiling(self) -> bool:
+        return self.source.startswith("NVML_GPM_")
+
     def convert(self, raw: Value) -> Value:
         """Turn what the source gave into the field's type and unit."""
-        if isinstance(raw, str):
+        if not isinstance(raw, int | float):
             return raw
         value = raw * self.multiplier if self.divisor == 1 else raw / self.divisor
         if not self.low <= value <= self.high:  # NaN fails this too.
@@ -78,6 +94,7 @@ def _parse(row: dict[str, str]) -> Field:
         low=int(low or 0),
         high=int(high or INT64_MAX),
         kind=Kind(row["kind"]),
+        is_per_instance=row["scope"] == "mig",
         source=row["source"],
         multiplier=int(scale[1:]) if scale.startswith("*") else 1,
         divisor=int(scale[1:]) if scale.startswith("/") else 1,
@@ -87,9 +104,8 @@ def _parse(row: dict[str, str]) -> Field:
 
 _TABLE = (pkgutil.get_data(__package__, "fields.csv") or b"").decode().splitlines()
 FIELDS = {field.id: field for field in map(_parse, csv.DictReader(_TABLE))}
-_BY_NAME = {
-    name.upper(): field for field in FIELDS.values() for name in (str(field.id), field.name, *field.older_names)
-}
+PUBLIC_FIELDS = [field for field in FIELDS.values() if field.type != "record"]
+_BY_NAME = {name.upper(): field for field in PUBLIC_FIELDS for name in (str(field.id), field.name, *field.older_names)}
 
 
 def find_field(name: int | str) -> Field:
@@ -99,15 +115,20 @@ def find_field(name: int | str) -> Field:
         return _BY_NAME[key]
     from difflib import get_close_matches
 
-    tagged = [field.name for field in FIELDS.values() if field.tag == key]
+    tagged = [field.name for field in PUBLIC_FIELDS if field.tag == key]
     likely = [] if key.isdigit() else tagged or get_close_matches(key[:80], _BY_NAME, n=1, cutoff=0.8)
-    advice = f"did you mean {likely[0]}?" if likely else "`dcgmi_py dmon -l` lists the fields that this engine has"
+    advice = f"did you mean {likely[0]}?" if likely else "`dcgmi_py fields` lists the fields that this engine has"
     raise Refusal(Code.UNKNOWN_FIELD, f"unknown field {quoted(name)}: {advice}")
 
 
 def field_ids(names: Iterable[int | str]) -> tuple[int, ...]:
     """The ids of these fields, in order, each once."""
     return tuple(dict.fromkeys(find_field(name).id for name in names))
+
+
+def named(name: str) -> int:
+    """The id of DCGM_FI_DEV_<name>."""
+    return find_field(f"DCGM_FI_DEV_{name}").id
 
 
 XID = find_field("DCGM_FI_DEV_XID_ERRORS")

@@ -18,6 +18,7 @@ class Binding(NamedTuple):
 
     bus_id: str
     inode: int
+    instance: str = ""  # Set for one MIG instance on that card.
 
 
 class Host(NamedTuple):

@@ -7,7 +7,7 @@ from itertools import count
 from hostengine.core.host import Binding, Host
 from hostengine.core.messages import Identity
 from hostengine.core.sessions import Finding
-from hostengine.core.states import GpuState, Notice
+from hostengine.core.states import Detail, GpuState, Notice
 
 
 @dataclass(eq=False)
@@ -23,10 +23,19 @@ class Gpu:
         return self.identity.uuid if self.identity else None
 
     @property
+    def member(self) -> str | None:
+        """What groups know it by."""
+        return self.uuid
+
+    @property
+    def label(self) -> str:
+        return f"gpu:{self.id}"
+
+    @property
     def is_attached(self) -> bool:
         return self.state is not GpuState.DETACHED
 
-    def notice(self, kind: str, text: str, **data: str | int | None) -> Notice:
+    def notice(self, kind: str, text: str, **data: Detail) -> Notice:
         return Notice(kind, f"GPU {self.id} ({self.binding.bus_id}) {text}", self.id, self.uuid, data)
 
 

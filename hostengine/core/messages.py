@@ -5,14 +5,35 @@ import struct
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from hostengine.core.fields import Value
+from hostengine.core.fields import Missing, Value
 
 CALL_DEADLINE_S = 4
 HEARTBEAT_S = 1
 IN_TURN_FLAG = "--in-turn"
 
 Orders = Mapping[str, Mapping[int, float]]
-"""All that the engine ever sends: the GPUs to open, and the interval of each field to read on them."""
+"""The GPUs to open, and the interval of each field to read on them."""
+
+SettingValue = bool | int | float | str | tuple[int, int]
+Setting = tuple[str, SettingValue]
+
+
+class Request(NamedTuple):
+    """Make this setting, if there is one, and then read these fields once."""
+
+    number: int
+    bus_id: str
+    expires: float  # Nobody waits for it after this, so it must not be carried out.
+    fields: tuple[int, ...]
+    setting: Setting | None = None
+
+
+class Reply(NamedTuple):
+    number: int
+    bus_id: str
+    time: float
+    values: Mapping[int, Value]
+    refusal: tuple[Missing, str] | None = None  # Why the setting was not made.
 
 
 class Identity(NamedTuple):
@@ -28,6 +49,10 @@ class Ready(NamedTuple):
 
 class InitFailed(NamedTuple):
     reason: str
+
+
+class LibraryChanged(NamedTuple):
+    """The library on disk is no longer the one that this process loaded."""
 
 
 class Heartbeat(NamedTuple):
@@ -51,6 +76,7 @@ class Readings(NamedTuple):
     lag: float  # From when they were due until they were read.
     values: Mapping[int, Value]
     is_warm: bool = True  # Every kind of call has been made: rates take two readings.
+    instances: Mapping[str, Mapping[int, Value]] = {}  # By the key of each MIG GPU instance.
 
 
 class Lost(NamedTuple):
@@ -62,14 +88,15 @@ class Xid(NamedTuple):
     bus_id: str
     time: float
     code: int
+    instance: int | None = None
 
 
-Message = Ready | InitFailed | Heartbeat | Entered | Identified | Readings | Lost | Xid
+Message = Ready | InitFailed | LibraryChanged | Heartbeat | Entered | Identified | Readings | Reply | Lost | Xid
 
 LENGTH = struct.Struct("=I")
 
 
-def frame(message: Message | Orders) -> bytes:
+def frame(message: Message | Orders | Request) -> bytes:
     # Pickle is safe here: both ends are this program, and the socket pair has no name.
     body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return LENGTH.pack(len(body)) + body

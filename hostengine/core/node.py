@@ -1,65 +1,78 @@
 """All that the engine knows, as one state machine: observations go in, and sessions, orders and notices come out."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from math import inf
+from typing import TypeVar, cast
 
 from hostengine.core.cache import Cache
 from hostengine.core.definitions import ALL_GPUS, Definitions
-from hostengine.core.fields import FIELDS, XID, Kind, Missing, Value, field_ids
+from hostengine.core.entities import find_entities
+from hostengine.core.fields import FIELDS, Kind, Missing, Value, named
 from hostengine.core.host import Binding, Host
+from hostengine.core.instances import Entity, Instance, Instances, gpu_of, uuid_in
 from hostengine.core.inventory import Gpu, Inventory
-from hostengine.core.messages import Entered, Heartbeat, Message, Orders, Readings, Xid
-from hostengine.core.plan import Histories, LiveWatch, plan, plan_histories
+from hostengine.core.messages import Entered, Heartbeat, Message, Orders, Readings, Reply, Xid
+from hostengine.core.module import Module
+from hostengine.core.plan import Histories, LiveWatch, plan, plan_histories, source_of
 from hostengine.core.problems import Problem, find_problems
+from hostengine.core.records import LAYOUT, Layout, Record
 from hostengine.core.sessions import Finding, Session
 from hostengine.core.states import GpuState, Notice
 from hostengine.core.supervisor import Supervisor
+from hostengine.core.xids import Sighting, Xids
 
-# The temperature shows a lost or hung GPU soon, however slow the other watches are. The rest is read once, so that
-# it is still at hand then.
+# The temperature shows a lost or hung GPU soon, however slow the other watches are, and the layout new MIG instances.
+# The rest is read once, so that it is still at hand when a GPU is lost.
 _ALWAYS = ("GPU_TEMP", "NAME", "UUID", "PCI_BUSID", "SERIAL", "VBIOS_VERSION")
-PULSE = LiveWatch(field_ids(f"DCGM_FI_DEV_{name}" for name in _ALWAYS), interval_s=2)
+PULSE = LiveWatch((*map(named, _ALWAYS), LAYOUT.id), interval_s=2)
+REVIEW_S = 1
 
 Amendment = Callable[[Definitions], Definitions]
+T = TypeVar("T")
 
 
 class Node:
-    def __init__(self, definitions: Definitions, expected_gpus: int = 0) -> None:
+    def __init__(self, definitions: Definitions, expected_gpus: int = 0, boot_id: str = "") -> None:
         self.definitions = definitions
         self.expected_gpus = expected_gpus
+        self.boot_id = boot_id
+        self.clock_offset = 0.0  # From monotonic to Unix seconds.
         self.host = Host()
         self.live = [PULSE]
+        self.modules: list[Module] = []
         self.is_attaching = False  # A requested attach is being tried. The stored latch goes only if it succeeds.
         self.notices: list[Notice] = []  # For the engine to take.
         self.amendments: list[Amendment] = []  # Made since the engine last began to store the definitions.
         self.supervisor = Supervisor(self.notices)
         self.inventory = Inventory(self.notices)
+        self.instances = Instances(self.notices)
         self.cache = Cache()
+        self.xids = Xids(self.inventory, self.cache, self.notices)
         self.problems: list[Problem] = []
-        self.xids: Counter[tuple[Gpu, int]] = Counter()
+        self.injections: dict[Gpu, dict[int, tuple[Value, float]]] = {}  # Each field's value, and when it expires.
         self.lags: dict[Binding, float] = {}
         self.revision = 0  # Rises with every change that a reader could see.
+        self._layouts: dict[Binding, Layout] = {}
         self._intervals: dict[Binding, dict[int, float]] = {}
         self._histories: Histories = {}
-        self._uncounted_xids: list[tuple[Binding, Xid]] = []
         self._derived_from: object = None
         self._planned_from: object = None
+        self._told = 0  # The notices that the modules have heard.
+        self._review_at = 0.0
 
     # Inputs. After any of them but a routine message, call `step`.
 
     def hear(self, session: Session, message: Message, now: float) -> bool:
         """Take in a message from a driver process. Returns whether it was routine."""
         routine = isinstance(message, Entered) or (isinstance(message, Heartbeat) and not message.stuck)
-        if isinstance(message, Readings) and session is self.supervisor.main:
-            binding = session.cards[message.bus_id]
-            self.cache.record(binding, message.time, message.values)
-            self.lags[binding] = message.lag
-            self.revision += 1
+        if isinstance(message, Readings | Reply) and session is self.supervisor.main:
+            binding, layouts = session.cards[message.bus_id], self._layouts
+            self._record(binding, message)
             card = self.supervisor.cards.get(binding)
-            routine = session.settled_at is not None and card is not None and card.finding.state is GpuState.OK
+            is_well = card is not None and card.finding.state is GpuState.OK
+            routine = is_well and session.settled_at is not None and layouts is self._layouts
         elif isinstance(message, Xid) and session is self.supervisor.main:
-            self._uncounted_xids.append((session.cards[message.bus_id], message))
+            self.xids.hear(Sighting(message.bus_id, message.time, message.code, "nvml", message.instance), now)
         self.supervisor.hear(session, message, now)
         return routine
 
@@ -74,69 +87,154 @@ class Node:
             definitions = amendment(definitions)
         self.definitions = definitions
 
+    def refresh(self) -> None:
+        """Have the next step ask the modules again what they need, and let them review."""
+        self._derived_from = None
+
     def step(self, now: float) -> None:
         self.supervisor.step(self.host, self.keeps_off, now)
         findings = self.supervisor.findings
-        driver = (self.keeps_off, self.supervisor.status, self.supervisor.starts)
-        facts = (self.host, self.definitions, driver, findings, [*self.live])
+        driver = (self.keeps_off, self.supervisor.status, self.supervisor.starts, self.supervisor.library_error)
+        facts = (self.host, self.definitions, driver, findings, self._layouts, [*self.live])
         if facts != self._derived_from:
-            self._derived_from = facts
+            self._derived_from, self._review_at = facts, now
             self.revision += 1
             self._update_gpus(findings)
             self._update_slots()
             self._update_plan()
             self._update_problems()
-        if self._uncounted_xids:
-            self._count_xids()
+        self.xids.count({binding.bus_id for binding in self._intervals} if self.xids.waiting else (), now)
+        if now >= self._review_at or len(self.notices) > self._told:
+            self.review(now)
+
+    def review(self, now: float) -> None:
+        self._review_at = now - now % REVIEW_S + REVIEW_S + 0.1  # Just after the samples of each second.
+        news = len(self.notices) > self._told
+        self._tell(now)
+        for module in self.modules:
+            module.review(now)
+        if news or len(self.notices) > self._told or self.injections:
+            self.revision += 1
+        self._tell(now)
+        self.injections = {gpu: fields for gpu, fields in self.injections.items() if self.injected(gpu, now)}
 
     # Outputs.
+
+    def take_notices(self, now: float) -> list[Notice]:
+        if len(self.notices) > self._told:
+            self._tell(now)
+            self._review_at, self.revision = now, self.revision + 1
+        taken, self._told = [*self.notices], 0
+        self.notices.clear()
+        return taken
 
     @property
     def keeps_off(self) -> bool:
         """No NVML call may be made."""
         return self.definitions.is_latched and not self.is_attaching
 
+    @property
+    def is_profiling_paused(self) -> bool:
+        return self.definitions.profiling_paused_in_boot == self.boot_id
+
+    def is_paused(self, field_id: int) -> bool:
+        return self.is_profiling_paused and FIELDS[field_id].is_profiling
+
     def orders(self, session: Session) -> Orders:
         cards = session.cards if session.version else {}
         return {bus_id: self._intervals.get(binding, {}) for bus_id, binding in cards.items()}
 
+    def stay(self, gpu: Gpu) -> str:
+        """Text that stays the same across a restart of the engine, and changes with a rebind or a reboot."""
+        return f"{self.boot_id}/{gpu.binding.inode}"
+
+    # Who is where.
+
     @property
-    def uuids(self) -> dict[Binding, str | None]:
-        """Every bound card, with the UUID that its groups know it by."""
-        return dict.fromkeys(self.host.bound) | {gpu.binding: gpu.uuid for gpu in self.inventory.attached}
+    def present(self) -> list[Entity]:
+        """Each attached GPU, followed by its MIG instances."""
+        return [entity for gpu in self.inventory.attached for entity in (gpu, *self.instances.of.get(gpu, ()))]
+
+    @property
+    def sources(self) -> list[tuple[Binding, str | None]]:
+        """Every bound card and instance, with what its groups know it by."""
+        cards = dict.fromkeys(self.host.bound) | {gpu.binding: gpu.uuid for gpu in self.inventory.attached}
+        return [*cards.items(), *((instance.binding, instance.member) for instance in self.instances)]
+
+    def find(self, names: Iterable[int | str]) -> list[Entity]:
+        return find_entities(self.inventory, self.instances, names)
+
+    def entities(self, group_id: int) -> list[Entity]:
+        """The members of a group that are present."""
+        if group_id == ALL_GPUS:
+            return [*self.inventory.attached]
+        members = self.definitions.group(group_id).members
+        return [entity for entity in self.present if entity.member in members]
 
     def members(self, group_id: int) -> list[Gpu]:
-        """The attached GPUs of a group."""
-        group = self.definitions.group(group_id)
-        return [gpu for gpu in self.inventory.attached if group_id == ALL_GPUS or gpu.uuid in group.members]
+        """The attached whole GPUs of a group."""
+        return [entity for entity in self.entities(group_id) if isinstance(entity, Gpu)]
+
+    def gpus_under(self, group_id: int) -> list[Gpu]:
+        """The attached GPUs that are in a group, or have an instance in it."""
+        return list(dict.fromkeys(map(gpu_of, self.entities(group_id))))
 
     def pending(self, group_id: int) -> list[str]:
-        """The UUIDs that a group keeps until an attach shows whether they are still there."""
-        attached = {gpu.uuid for gpu in self.inventory.attached}
-        return [uuid for uuid in self.definitions.group(group_id).members if uuid not in attached]
+        """The members that a group keeps until an attach shows whether they are still there."""
+        present = {entity.member for entity in self.present}
+        return [member for member in self.definitions.group(group_id).members if member not in present]
 
     def watched_by(self, watch: LiveWatch) -> list[Gpu]:
         if watch.gpus is not None:
             return [gpu for gpu in self.inventory.attached if gpu.id in watch.gpus]
-        return self.members(watch.group) if self.definitions.has_group(watch.group) else []
+        return self.gpus_under(watch.group) if self.definitions.has_group(watch.group) else []
 
-    def latest(self, gpu: Gpu, field_id: int, now: float) -> Value:
-        """The newest value of a field on an attached GPU, or why there is none."""
-        series = self.cache.of(gpu.binding).get(field_id)
+    # What they measure.
+
+    def latest(self, entity: Entity, field_id: int, now: float) -> Value:
+        """The newest real value of a field on an entity that is present, or why there is none."""
+        if isinstance(entity, Instance) and field_id in entity.facts:
+            return entity.facts[field_id]
+        if self.is_paused(field_id):
+            return Missing.PAUSED
+        series, state = self.cache.of(source_of(entity.binding, field_id)).get(field_id), gpu_of(entity).state
         value = series.latest(now) if series else Missing.NO_SAMPLE
-        is_lasting = FIELDS[field_id].kind in (Kind.STATIC, Kind.EVENT) and value is not Missing.NO_SAMPLE
-        return value if gpu.state is GpuState.OK or is_lasting else Missing(gpu.state)
+        is_lasting = FIELDS[field_id].is_lasting and value is not Missing.NO_SAMPLE
+        return value if state is GpuState.OK or is_lasting else Missing(state)
 
-    def samples(self, gpu: Gpu, field_id: int, now: float, after: float = -inf) -> list[tuple[float, Value]]:
-        """One page of a field's history."""
+    def record(self, gpu: Gpu, record: Record[T], now: float) -> T | Missing:
+        return cast(T | Missing, self.latest(gpu, record.id, now))
+
+    def sampled_at(self, gpu: Gpu, field_id: int) -> float:
         series = self.cache.of(gpu.binding).get(field_id)
-        return series.after(after, now, limit=2000) if series and gpu.is_attached else []
+        return series.time if series else -inf
 
-    def has_read(self, gpus: Iterable[Gpu], fields: Iterable[int], now: float) -> bool:
-        """Every one of these fields has been tried, on each GPU that answers."""
+    def injected(self, entity: Entity, now: float) -> dict[int, Value]:
+        """The values that a drill puts in place of the real ones."""
+        injections = self.injections.get(gpu_of(entity), {})
+        return {field: value for field, (value, expires) in injections.items() if now < expires}
+
+    def shown(self, entity: Entity, field_id: int, now: float) -> tuple[Value, bool]:
+        """The value that readers see, and whether it is injected."""
+        if self.injections and field_id in (injected := self.injected(entity, now)):
+            return injected[field_id], True
+        return self.latest(entity, field_id, now), False
+
+    def samples(self, entity: Entity, field_id: int, now: float, after: float = -inf) -> list[tuple[float, Value]]:
+        """One page of a field's history."""
+        series = self.cache.of(source_of(entity.binding, field_id)).get(field_id)
+        if not series or not gpu_of(entity).is_attached:
+            return []
+        page = series.after(after, now, limit=2000)
+        if isinstance(entity, Instance) and (fact := entity.facts.get(field_id)):
+            return [] if isinstance(fact, Missing) else [(time, fact) for time, _ in page]
+        return page
+
+    def has_read(self, entities: Iterable[Entity], fields: Iterable[int], now: float) -> bool:
+        """Every one of these fields has been tried, on each entity that answers."""
         readable = [field for field in fields if FIELDS[field].kind is not Kind.EVENT]
-        healthy = (gpu for gpu in gpus if gpu.state is GpuState.OK)
-        return all(self.latest(gpu, field, now) is not Missing.NO_SAMPLE for gpu in healthy for field in readable)
+        healthy = (entity for entity in entities if gpu_of(entity).state is GpuState.OK)
+        return all(self.latest(entity, field, now) is not Missing.NO_SAMPLE for entity in healthy for field in readable)
 
     def is_ready(self, now: float) -> bool:
         """Fresh samples arrive from at least one GPU."""
@@ -145,22 +243,42 @@ class Node:
 
     # What follows from the inputs.
 
+    def _record(self, binding: Binding, message: Readings | Reply) -> None:
+        self.cache.record(binding, message.time, message.values)
+        self.revision += 1
+        found = message.values.get(LAYOUT.id)
+        layout = Layout() if found is Missing.NOT_SUPPORTED else found
+        if isinstance(layout, Layout) and layout != self._layouts.get(binding):
+            self._layouts = {b: old for b, old in self._layouts.items() if b in self.host.bound} | {binding: layout}
+        if isinstance(message, Readings):
+            self.lags[binding] = message.lag
+            for key, values in message.instances.items():
+                self.cache.record(binding._replace(instance=key), message.time, values)
+
     def _update_gpus(self, findings: dict[Binding, Finding]) -> None:
         latched = self.definitions.is_latched
         departed = self.inventory.update(findings, self.host, latched)
         for gpu in departed:
             self.cache.forget(gpu.binding)
             self.lags.pop(gpu.binding, None)
-        if latched:
-            return
+            self.injections.pop(gpu, None)
+        if self.keeps_off and self._layouts:
+            self._layouts = {}
+        attached = self.inventory.attached
+        self.instances.update({gpu: self._layouts[gpu.binding] for gpu in attached if gpu.binding in self._layouts})
+        if not latched and (gone := self._gone_members(departed)):
+            self.amend(lambda definitions: definitions.without_members(gone))
+
+    def _gone_members(self, departed: list[Gpu]) -> set[str | None]:
+        members = self.definitions.members
         gone = {gpu.uuid for gpu in departed}
         if self.supervisor.is_settled:
             # A card that cannot be opened yet may well be the one that its slot held before.
             named = {gpu.binding.bus_id: gpu.uuid for gpu in self.inventory.attached if gpu.uuid}
             bound = (bus_id for bus_id, driver in self.host.cards.items() if driver == "nvidia")
-            gone |= self.definitions.members - {named.get(bus) or self.definitions.slots.get(bus) for bus in bound}
-        if gone:
-            self.amend(lambda definitions: definitions.without_members(gone))
+            gone |= set(map(uuid_in, members)) - {named.get(bus) or self.definitions.slots.get(bus) for bus in bound}
+        surveyed, present = {gpu.uuid for gpu in self.instances.layouts}, {entity.member for entity in self.present}
+        return gone | {m for m in members if uuid_in(m) in gone or (uuid_in(m) in surveyed and m not in present)}
 
     def _update_slots(self) -> None:
         remembered = self.definitions.slots
@@ -170,13 +288,17 @@ class Node:
             self.amend(lambda definitions: definitions.with_slots(slots))
 
     def _update_plan(self) -> None:
-        uuids = {} if self.keeps_off else self.uuids
-        if (self.definitions, uuids) != self._planned_from:  # Streams come and go far more often than these.
-            self._planned_from = (self.definitions, uuids)
-            self._histories = plan_histories(self.definitions, uuids)
-        needs = plan(self._histories, [(watch, self._reach(watch)) for watch in self.live])
+        sources = [] if self.keeps_off else self.sources
+        # Streams come and go far more often than these.
+        if (facts := (self.definitions.watches, self.definitions.groups, sources)) != self._planned_from:
+            self._planned_from, self._histories = facts, plan_histories(self.definitions, sources)
+        live = [*self.live, *(watch for module in self.modules for watch in module.follow())]
+        needs = plan(self._histories, [(watch, self._reach(watch)) for watch in live])
         self.cache.follow(needs)
-        self._intervals = {b: {field: need.interval_s for field, need in fields.items()} for b, fields in needs.items()}
+        self._intervals = {
+            binding: {field: need.interval_s for field, need in fields.items() if not self.is_paused(field)}
+            for binding, fields in needs.items()
+        }
 
     def _reach(self, watch: LiveWatch) -> set[Binding]:
         if watch.gpus is None and watch.group == ALL_GPUS:
@@ -184,7 +306,8 @@ class Node:
         return {gpu.binding for gpu in self.watched_by(watch)}
 
     def _update_problems(self) -> None:
-        problems = find_problems(self.host, self.definitions, self.supervisor.status, self.expected_gpus)
+        status, library_error = self.supervisor.status, self.supervisor.library_error
+        problems = find_problems(self.host, self.definitions, status, library_error, self.expected_gpus)
         for kind, prefix, these, others in (
             ("node_problem_cleared", "no longer so: ", self.problems, problems),
             ("node_problem", "", problems, self.problems),
@@ -196,15 +319,8 @@ class Node:
             ]
         self.problems = problems
 
-    def _count_xids(self) -> None:
-        """An XID from a card that is still waiting for its id waits with it."""
-        gpus = {gpu.binding: gpu for gpu in self.inventory.attached}
-        xids, self._uncounted_xids = self._uncounted_xids, []
-        for binding, xid in xids:
-            if gpu := gpus.get(binding):
-                self.xids[gpu, xid.code] += 1
-                self.cache.record(binding, xid.time, {XID.id: XID.convert(xid.code)})
-                self.notices.append(gpu.notice("xid", f"raised XID {xid.code}", xid=xid.code))
-                self.revision += 1
-            elif binding in self._intervals:
-                self._uncounted_xids.append((binding, xid))
+    def _tell(self, now: float) -> None:
+        while self._told < len(self.notices):
+            for module in self.modules:
+                module.hear(self.notices[self._told], now)
+            self._told += 1

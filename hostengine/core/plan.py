@@ -36,18 +36,24 @@ Plan = dict[Binding, dict[int, Need]]
 
 
 def has_history(field_id: int) -> bool:
-    return FIELDS[field_id].type != "str" and FIELDS[field_id].kind is not Kind.STATIC
+    return FIELDS[field_id].is_numeric and FIELDS[field_id].kind is not Kind.STATIC
 
 
-def plan_histories(definitions: Definitions, uuids: Mapping[Binding, str | None]) -> Histories:
-    """What the stored watches keep on each card. Those with the same interval share one history."""
-    histories: Histories = {binding: {} for binding in uuids}
+def source_of(binding: Binding, field_id: int) -> Binding:
+    """Where a field is cached. A MIG instance shares most fields with its GPU."""
+    return binding._replace(instance="") if binding.instance and not FIELDS[field_id].is_per_instance else binding
+
+
+def plan_histories(definitions: Definitions, entities: Collection[tuple[Binding, str | None]]) -> Histories:
+    """What the stored watches keep on each card and instance. Those with the same interval share one history."""
+    histories: Histories = {binding: {} for binding, _ in entities}
     for watch in definitions.watches.values():
         fields = FIELDS.keys() & watch.fields  # A later release may have stored a field that this one lacks.
-        for binding, uuid in uuids.items():
-            if watch.group == ALL_GPUS or uuid in definitions.groups[watch.group].members:
+        members = definitions.group(watch.group).members
+        for binding, member in entities:
+            if member in members or (watch.group == ALL_GPUS and not binding.instance):
                 for field in fields:
-                    ages = histories[binding].setdefault(field, {})
+                    ages = histories[source_of(binding, field)].setdefault(field, {})
                     ages[watch.interval_s] = max(watch.max_age_s, ages.get(watch.interval_s, 0))
     return histories
 
@@ -71,9 +77,23 @@ def plan(histories: Histories, live: Iterable[tuple[LiveWatch, Collection[Bindin
         for binding, fields in histories.items()
     }
     for watch, bindings in live:
-        wanted = Need(watch.interval_s, {})
         for binding in needs.keys() & bindings:
             for field in watch.fields:
-                need = needs[binding].get(field, wanted)
-                needs[binding][field] = Need(min(need.interval_s, watch.interval_s), need.ages)
+                _ask(needs[binding], field, watch.interval_s)
+
+    # The driver process reads a field on a GPU and on all of its instances together.
+    instances = [(needs[binding], needs[binding._replace(instance="")]) for binding in needs if binding.instance]
+    for own, whole in instances:
+        for field, need in own.items():
+            _ask(whole, field, need.interval_s)
+    for own, whole in instances:
+        for field, need in whole.items():
+            if FIELDS[field].is_per_instance:
+                _ask(own, field, need.interval_s)
     return needs
+
+
+def _ask(needs: dict[int, Need], field: int, interval_s: float) -> None:
+    need = needs.get(field)
+    if not need or interval_s < need.interval_s:
+        needs[field] = Need(interval_s, need.ages if need else {})

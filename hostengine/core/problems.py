@@ -6,7 +6,7 @@ from hostengine.core.definitions import Definitions
 from hostengine.core.host import Host
 from hostengine.core.states import STARTING, DriverState, DriverStatus
 
-KINDS = ("slot_empty", "too_few_gpus", "driver_unusable", "host_unreadable")
+KINDS = ("slot_empty", "too_few_gpus", "driver_unusable", "host_unreadable", "library_mismatch")
 
 
 class Problem(NamedTuple):
@@ -16,7 +16,9 @@ class Problem(NamedTuple):
     missing: int = 0  # GPUs.
 
 
-def find_problems(host: Host, definitions: Definitions, driver: DriverStatus, expected_gpus: int) -> list[Problem]:
+def find_problems(
+    host: Host, definitions: Definitions, driver: DriverStatus, library_error: str | None, expected_gpus: int
+) -> list[Problem]:
     problems = [
         Problem("slot_empty", f"slot {bus_id} held a GPU and is now empty", bus_id, missing=1)
         for bus_id in sorted(definitions.slots.keys() - host.cards.keys())
@@ -33,6 +35,9 @@ def find_problems(host: Host, definitions: Definitions, driver: DriverStatus, ex
     if host.bound and driver.state in (DriverState.WAITING, DriverState.HUNG) and not is_loading:
         message = f"GPUs are bound, but the driver is {driver.state}: {driver.reason}"
         problems.append(Problem("driver_unusable", message))
+    if library_error and driver.state is DriverState.ATTACHED:
+        message = f"the driver's library changed on disk, and new programs cannot use the GPUs: {library_error}"
+        problems.append(Problem("library_mismatch", message))
     return problems
 
 

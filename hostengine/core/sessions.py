@@ -52,7 +52,8 @@ class Session:
     version: str | None = None  # Set once nvmlInit has returned.
     settled_at: float | None = None  # When every card had a verdict.
     stopped_at: float | None = None  # When the engine was told to kill it.
-    is_superseded: bool = False  # A card has passed its trial, and only a new process gets a good handle to it.
+    is_superseded: bool = False  # It is to be replaced, as when a card has passed its trial and needs a new handle.
+    tests_library: bool = False
 
     def __post_init__(self) -> None:
         self.heard_at, self.awaited = self.started_at, set(self.cards.values())

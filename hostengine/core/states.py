@@ -28,6 +28,9 @@ class DriverStatus(NamedTuple):
 STARTING = DriverStatus(DriverState.WAITING, "starting")
 
 
+Detail = str | bool | int | float | None
+
+
 class Notice(NamedTuple):
     """An event, before the journal gives it a number and a time."""
 
@@ -35,4 +38,4 @@ class Notice(NamedTuple):
     message: str
     gpu: int | None = None
     uuid: str | None = None
-    data: Mapping[str, str | int | None] = {}
+    data: Mapping[str, Detail] = {}

@@ -1,11 +1,12 @@
 """Decides when driver processes start and stop, and judges each card by what they report.
 
 The *main* session samples every healthy card. A short *trial* session tests the sick ones beside it, so that a
-card which still fails, hangs or crashes costs its siblings nothing. The engine keeps one process for each of
-`sessions`, and kills those that are stopped.
+card which still fails, hangs or crashes costs its siblings nothing. A trial also shows whether a library that was
+replaced on disk still works. The engine keeps one process for each of `sessions`, and kills those that are stopped.
 """
 
 import signal
+from math import inf
 
 from hostengine.core.host import Binding, Host
 from hostengine.core.messages import (
@@ -13,6 +14,7 @@ from hostengine.core.messages import (
     Heartbeat,
     Identified,
     InitFailed,
+    LibraryChanged,
     Lost,
     Message,
     Readings,
@@ -27,6 +29,7 @@ MIN_INIT_S, MAX_INIT_S = 12, 96  # The deadline doubles when missed, so a slow i
 STEADY_S = 30  # A session that lasted this long was not part of a crash loop.
 CRASH_LOOP = 4  # Crashes in a row that no card explains.
 WARY_S = 600  # For this long after a crash, new sessions take their cards in turn.
+LIBRARY_RETRY_S = 30
 STALL_S = 2  # A longer gap between two steps is the engine's own fault.
 
 # A waiting unbind looks for holders every 0.5 s: a rest lets it look twice, and a spell plus a look is under 3 s.
@@ -47,6 +50,8 @@ class Supervisor:
         self.starts = 0
         self.failed_attaches = 0
         self.is_stuck = False  # A process outlives SIGKILL. It keeps its place, so no other is piled on it.
+        self.library_error: str | None = None  # Why the library on disk fails, while the loaded one still works.
+        self._test_library_at = inf
         self._notices = notices
         self._host = Host()
         self._outcome: DriverStatus | None = None  # Of the latest try to attach.
@@ -105,6 +110,10 @@ class Supervisor:
                 session.version = version
                 if session is self.main:  # A trial is quick in any case: the GPUs are already running.
                     self._init_s = min(MAX_INIT_S, max(MIN_INIT_S, 2 * (now - session.started_at)))
+                if session is self.main or session.tests_library:
+                    self.library_error = None
+            case LibraryChanged() if session is self.main:
+                self._test_library_at = now
             case InitFailed(reason):
                 self._fail(session, DriverState.WAITING, reason, now)
             case Entered(bus_id):
@@ -165,7 +174,9 @@ class Supervisor:
         is_running = self.main and self.main.stopped_at is None and not self.main.is_superseded
         if is_running and not self.trial and self._is_attached:
             due = {b.bus_id: b for b, card in self.cards.items() if card.sick and card.retry_at <= now}
-            self.trial = Session(self._host, now, due, in_turn=True) if due else None
+            if due or self._test_library_at <= now:
+                self.trial = Session(self._host, now, due, in_turn=True, tests_library=self._test_library_at < inf)
+                self._test_library_at = inf
 
     def _advance(self, session: Session, now: float) -> None:
         if self._host.init_would_block_unbind and now - session.started_at > MAX_SPELL_S:
@@ -257,6 +268,9 @@ class Supervisor:
             self.failed_attaches += 1
             self._outcome = DriverStatus(state, reason)
             self._blame_driver(GpuState.HUNG if state is DriverState.HUNG else GpuState.LOST, reason)
+        elif session.tests_library and not session.version:
+            self.library_error = reason
+            self._test_library_at = min(self._test_library_at, now + LIBRARY_RETRY_S)
 
     def _back_off(self, session: Session, now: float) -> None:
         if session is self.main:

@@ -8,6 +8,8 @@ import pynvml
 from hostengine.core.fields import Missing, Value
 from hostengine.driver.device import reason_for
 
+ALL_LINKS = 0xFFFFFFFF  # As a scope.
+
 _MEMBERS = dict(enumerate(("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")))  # By valueType.
 _SMALLEST_DOUBLE_BITS = 2**52
 

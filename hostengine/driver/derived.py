@@ -1,14 +1,12 @@
 """Sources in the field table that take more than one NVML call, or a translation."""
 
+import os
 from ctypes import byref
 from typing import Any
 
 import pynvml
 
 from hostengine.core.fields import Missing, Value
-from hostengine.driver.batch import read_batch
-
-ALL_LINKS = 0xFFFFFFFF
 
 _BRANDS = {
     pynvml.NVML_BRAND_QUADRO: "Quadro",
@@ -70,12 +68,26 @@ def memory_used_ratio(handle: Any) -> Value:
     return float(memory.used / usable) if usable > 0 else Missing.OUT_OF_RANGE
 
 
-def nvlink_kib(handle: Any) -> Value:
-    counters = (pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX)
-    sent, received = read_batch(handle, [(counter, ALL_LINKS) for counter in counters])
-    if isinstance(sent, str):
-        return sent
-    return received if isinstance(received, str) else sent + received
+def process_name(handle: Any) -> Value:
+    return str(pynvml.nvmlSystemGetProcessName(os.getpid()))
+
+
+def gpu_count(handle: Any) -> Value:
+    return int(pynvml.nvmlDeviceGetCount())
+
+
+def inforom_valid(handle: Any) -> Value:
+    try:
+        pynvml.nvmlDeviceValidateInforom(handle)
+    except pynvml.NVMLError_CorruptedInforom:
+        return 0
+    return 1
+
+
+def sram_exceeded(handle: Any) -> Value:
+    status = pynvml.c_nvmlEccSramErrorStatus_v1_t()
+    pynvml.nvmlDeviceGetSramEccErrorStatus(handle, byref(status))
+    return int(status.bThresholdExceeded)
 
 
 def vgpu_licensed(handle: Any) -> Value:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import pynvml
 
@@ -44,7 +44,7 @@ class GpuLost(Exception):
 
 
 def describe(error: Exception) -> str:
-    return _ADVICE.get(_code(error)) or f"NVML says: {error}"
+    return _ADVICE.get(code_of(error)) or f"NVML says: {error}"
 
 
 def reason_for(code: int) -> Missing:
@@ -53,12 +53,23 @@ def reason_for(code: int) -> Missing:
     return _REASONS.get(code, Missing.FAILED)
 
 
-def _code(error: Exception) -> int:
+def attempt(function: Callable[..., Any], *arguments: object) -> Any:
+    """The answer to a call, or the Missing that says why there is none. Raises GpuLost."""
+    try:
+        return function(*arguments)
+    except NVML_ERRORS as error:
+        return reason_for(code_of(error))
+    except UnicodeDecodeError:  # A damaged InfoROM gives junk for text.
+        return Missing.FAILED
+
+
+def code_of(error: Exception) -> int:
     code: int = getattr(error, "value", pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
     return code
 
 
 class Device:
+    answering: ClassVar[dict[str, "Device"]] = {}  # Opened and not lost, by bus id.
     _last_opened_at = 0.0  # Of any device.
 
     def __init__(self, bus_id: str) -> None:
@@ -82,19 +93,15 @@ class Device:
             raise GpuLost(describe(error)) from error
         finally:
             self._busy_since = None
-        Device._last_opened_at = time.monotonic()
+        Device._last_opened_at, Device.answering[self.bus_id] = time.monotonic(), self
         calls = (pynvml.nvmlDeviceGetName, pynvml.nvmlDeviceGetIndex, pynvml.nvmlDeviceGetMinorNumber)
         name, index, minor = (None if isinstance(a, Missing) else a for a in (self.ask(f, self.handle) for f in calls))
         return Identity(uuid, name, index, minor)
 
     def ask(self, function: Callable[..., Any], *arguments: object) -> Any:
-        """The answer to a call, or the Missing that says why there is none. Raises GpuLost."""
+        """An `attempt` that counts as a hang if it takes too long."""
         self._busy_since = time.monotonic()
         try:
-            return function(*arguments)
-        except NVML_ERRORS as error:
-            return reason_for(_code(error))
-        except UnicodeDecodeError:  # A damaged InfoROM gives junk for text.
-            return Missing.FAILED
+            return attempt(function, *arguments)
         finally:
             self._busy_since = None

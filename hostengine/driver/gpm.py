@@ -6,14 +6,14 @@ from typing import Any
 import pynvml
 
 from hostengine.core.fields import Missing, Value
-from hostengine.driver.device import Device, reason_for
+from hostengine.driver.device import Device, attempt, reason_for
 
 MIN_WINDOW_S = 0.11  # NVML refreshes the counters every 100 ms.
 
 
 class GpmWindow:
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, device: Device, instance: int | None = None) -> None:
+        self._device, self._instance = device, instance
         self._samples: list[Any] = []  # The older one first.
         self._taken_at: float | None = None
 
@@ -34,12 +34,21 @@ class GpmWindow:
             return Missing.NOT_SUPPORTED
         while len(self._samples) < 2:
             self._samples.append(pynvml.nvmlGpmSampleAlloc())
-        pynvml.nvmlGpmSampleGet(self._device.handle, self._samples[0])
+        if self._instance is None:
+            pynvml.nvmlGpmSampleGet(self._device.handle, self._samples[0])
+        else:
+            pynvml.nvmlGpmMigSampleGet(self._device.handle, self._instance, self._samples[0])
         self._samples.reverse()
         is_first, self._taken_at = self._taken_at is None, time.monotonic()
         if is_first:
             return None
+        answers: list[Value] | Missing = attempt(self._compute, metrics)
+        if answers is Missing.NOT_SUPPORTED and len(metrics) > 1:  # A metric that is newer than the driver fails all.
+            singly = (attempt(self._compute, [metric]) for metric in metrics)
+            return [answer if isinstance(answer, Missing) else answer[0] for answer in singly]
+        return answers
 
+    def _compute(self, metrics: list[int]) -> list[Value]:
         request = pynvml.c_nvmlGpmMetricsGet_t()
         request.version, request.numMetrics = pynvml.NVML_GPM_METRICS_GET_VERSION, len(metrics)
         request.sample1, request.sample2 = self._samples

@@ -21,10 +21,12 @@ from hostengine.core.messages import (
     Message,
     Orders,
     Ready,
+    Request,
     frame,
     unframe,
 )
 from hostengine.driver.device import NVML_ERRORS, describe
+from hostengine.driver.installed import follow_library
 from hostengine.driver.sampler import Sampler
 from hostengine.driver.turns import Turns
 
@@ -45,7 +47,7 @@ class Channel:
         except ConnectionError:
             os._exit(0)
 
-    def receive(self, timeout_s: float) -> list[Orders]:
+    def receive(self, timeout_s: float) -> list[Orders | Request]:
         if select.select([self._socket], [], [], timeout_s)[0]:
             try:
                 data = self._socket.recv(1 << 16)
@@ -54,7 +56,7 @@ class Channel:
             if not data:
                 os._exit(0)
             self._received += data
-        return cast(list[Orders], unframe(self._received))
+        return cast(list[Orders | Request], unframe(self._received))
 
 
 def serve(arguments: list[str]) -> NoReturn:
@@ -70,6 +72,9 @@ def serve(arguments: list[str]) -> NoReturn:
     while True:
         # On the same grid as the samples, so that the engine wakes once for both.
         for orders in channel.receive(HEARTBEAT_S - time.monotonic() % HEARTBEAT_S):
+            if isinstance(orders, Request):
+                samplers[orders.bus_id].request(orders)
+                continue
             for bus_id, intervals in orders.items():
                 if bus_id in samplers:
                     samplers[bus_id].order(intervals)
@@ -94,6 +99,8 @@ def _initialise(channel: Channel, initstate: str) -> None:
         channel.send(Ready(pynvml.nvmlSystemGetDriverVersion()))
     except NVML_ERRORS as error:
         channel.send(InitFailed(describe(error)))
+    else:
+        follow_library(channel.send)
 
 
 def _crash(arguments: threading.ExceptHookArgs) -> NoReturn:

@@ -3,45 +3,50 @@
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Collection, Iterator
+from importlib import import_module
 from operator import attrgetter, itemgetter
 from typing import Any
 
 import pynvml
 
 from hostengine.core.fields import Field, Kind, Missing, Value
-from hostengine.driver import derived
-from hostengine.driver.batch import read_batch
+from hostengine.core.records import GpuSlice
+from hostengine.driver.batch import ALL_LINKS, read_batch
 from hostengine.driver.device import Device
 from hostengine.driver.gpm import GpmWindow
+from hostengine.driver.mig import handle_of
 
-_CALL = re.compile(r"(?P<call>\w+\([\w ]*\))(?:\.(?P<attribute>\w+)|\[(?P<item>\d)\])?")
+SECOND_READING_S = 0.15  # A rate has no value before it, however long its interval is.
+
+_CALL = re.compile(r"(?P<call>[\w.]+\([\w ]*\))(?:\.(?P<attribute>\w+)|\[(?P<item>\d)\])?")
+
+_BATCHED = re.compile(r"(NVML_FI_\w+)(?:\[(\d+|all)\])?")
 
 Pick = Callable[[Any], Any]
 
 
 class Reader:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, instance: GpuSlice | None = None) -> None:
         self.fields: list[Field] = []
         self.is_warming = False  # The last read was the first for some field that needs two.
         self.has_read_all = False
-        self._device = device
-        self._calls: list[tuple[Callable[[], Any], list[tuple[Field, Pick]]]] = []
-        self._batch: dict[Field, int] = {}
+        self._device, self._instance = device, instance
+        self._calls: list[tuple[Pick, list[tuple[Field, Pick]]]] = []
+        self._batch: dict[Field, tuple[int, int]] = {}
         self._gpm: dict[Field, int] = {}
-        self._window = GpmWindow(device)
+        self._window = GpmWindow(device, instance.nvml_id if instance else None)
         self._totals: dict[int, tuple[float, float]] = {}  # The time and total of each rate's last reading.
 
     def select(self, fields: list[Field]) -> None:
         self.fields = fields
-        self._batch = {f: getattr(pynvml, f.source) for f in fields if f.source.startswith("NVML_FI_")}
-        self._gpm = {f: getattr(pynvml, f.source) for f in fields if f.source.startswith("NVML_GPM_")}
+        self._batch = {f: _scoped(*match.groups()) for f in fields if (match := _BATCHED.fullmatch(f.source))}
+        self._gpm = {f: getattr(pynvml, f.source) for f in fields if f.is_profiling}
         calls: dict[str, list[tuple[Field, Pick]]] = defaultdict(list)
         for field in fields:
             if match := _CALL.fullmatch(field.source):
                 calls[match["call"]].append((field, _picker(match["attribute"], match["item"])))
-        self._calls = [(self._bind(call), picks) for call, picks in calls.items()]
+        self._calls = [(_bind(call), picks) for call, picks in calls.items()]
         self._totals = {field.id: self._totals[field.id] for field in fields if field.id in self._totals}
         if not self._gpm:
             self._window.close()
@@ -57,12 +62,14 @@ class Reader:
         return values
 
     def _raw_values(self) -> Iterator[tuple[Field, Value]]:
+        device = self._device
+        handle = device.ask(handle_of, device.handle, self._instance) if self._instance else device.handle
         for call, picks in self._calls:
-            answer = self._device.ask(call)
+            answer = handle if isinstance(handle, Missing) else device.ask(call, handle)
             for field, pick in picks:
                 yield field, answer if isinstance(answer, Missing) else pick(answer)
         if self._batch:
-            answers = self._device.ask(read_batch, self._device.handle, list(self._batch.values()))
+            answers = device.ask(read_batch, handle, list(self._batch.values()))
             yield from _paired(self._batch, answers)
         if self._gpm and (answers := self._window.read(list(self._gpm.values()))):
             yield from _paired(self._gpm, answers)
@@ -72,11 +79,21 @@ class Reader:
         self._totals[field.id] = (now, total)
         return (total - last[1]) / (now - last[0]) if last else None
 
-    def _bind(self, call: str) -> Callable[[], Any]:
-        name, _, constants = call[:-1].partition("(")
-        function = getattr(pynvml if name.startswith("nvml") else derived, name)
-        handle = [] if name.startswith("nvmlSystem") else [self._device.handle]
-        return partial(function, *handle, *(getattr(pynvml, constant) for constant in constants.split()))
+
+def _bind(call: str) -> Pick:
+    """A function of the handle, for a source's call."""
+    path, _, words = call[:-1].partition("(")
+    module, _, name = path.rpartition(".")
+    home = pynvml if name.startswith("nvml") else import_module(f"hostengine.driver.{module or 'derived'}")
+    function = getattr(home, name)
+    arguments = [int(word) if word.isdigit() else getattr(pynvml, word) for word in words.split()]
+    if name.startswith("nvmlSystem"):
+        return lambda handle: function(*arguments)
+    return lambda handle: function(handle, *arguments)
+
+
+def _scoped(name: str, scope: str | None) -> tuple[int, int]:
+    return getattr(pynvml, name), ALL_LINKS if scope == "all" else int(scope or 0)
 
 
 def _picker(attribute: str | None, item: str | None) -> Pick:
@@ -85,5 +102,5 @@ def _picker(attribute: str | None, item: str | None) -> Pick:
     return itemgetter(int(item)) if item else lambda answer: answer
 
 
-def _paired(fields: dict[Field, int], answers: list[Value] | Missing) -> Iterator[tuple[Field, Value]]:
+def _paired(fields: Collection[Field], answers: list[Value] | Missing) -> Iterator[tuple[Field, Value]]:
     return zip(fields, [answers] * len(fields) if isinstance(answers, Missing) else answers, strict=True)

@@ -2,20 +2,23 @@
 
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 
 from hostengine.core.fields import FIELDS, XID, Field, Kind, Missing, Value
-from hostengine.core.messages import Identified, Lost, Message, Readings
+from hostengine.core.messages import Identified, Lost, Message, Readings, Request
+from hostengine.core.records import LAYOUT, GpuSlice, Layout
 from hostengine.driver.device import Device, GpuLost
-from hostengine.driver.reader import Reader
+from hostengine.driver.reader import SECOND_READING_S, Reader
+from hostengine.driver.requests import carry_out
 from hostengine.driver.xids import listen_for_xids
 
-SECOND_READING_S = 0.15  # A rate has no value before it, however long its interval is.
-ASK_AGAIN_S = 60  # What a GPU supports changes with its modes, such as MIG.
+ASK_AGAIN_S = 60  # What a GPU supports changes with its modes.
+SLOW_S = 3600
 
 Turn = Callable[[str], AbstractContextManager[object]]
+Round = tuple[float, GpuSlice | None]  # An interval, and the MIG instance or else the whole GPU.
 
 
 class Sampler(threading.Thread):
@@ -26,18 +29,26 @@ class Sampler(threading.Thread):
         self.device = Device(bus_id)
         self._send, self._turn = send, turn
         self._intervals = intervals
-        self._reordered = threading.Event()
-        self._readers: dict[float, Reader] = {}  # By interval, as are the times that they are due.
-        self._due: dict[float, float] = {}
-        self._constants: dict[int, Value] = {}  # Static values.
+        self._requests: deque[Request] = deque()
+        self._woken = threading.Event()
+        self._is_outdated = True  # The readers no longer fit the orders or the GPU.
+        self._layout = Layout()
+        self._readers: dict[Round, Reader] = {}
+        self._due: dict[Round, float] = {}
+        self._constants: dict[int, Value] = {}  # Static and slow values.
         self._refusals: dict[int, Value] = {}  # What the GPU will not tell.
         self._ask_again_at = time.monotonic() + ASK_AGAIN_S
+        self._slow_again_at = time.monotonic() + SLOW_S
         self._failing: set[int] = set()
 
     def order(self, intervals: Mapping[int, float]) -> None:
         if intervals != self._intervals:
             self._intervals = intervals
-            self._reordered.set()
+            self._outdate()
+
+    def request(self, request: Request) -> None:
+        self._requests.append(request)
+        self._woken.set()
 
     def run(self) -> None:
         try:
@@ -45,61 +56,100 @@ class Sampler(threading.Thread):
                 self._send(Identified(self.device.bus_id, self.device.open()))
                 if reason := listen_for_xids(self.device, self._send):
                     self._constants[XID.id] = reason
-                self._sample(self._start_over())
+                self._sample(self._start_over(with_slow=False))  # So that they do not hold up an attach.
             while True:
-                self._reordered.wait(min(self._due.values(), default=self._ask_again_at) - time.monotonic())
-                if time.monotonic() >= self._ask_again_at:
-                    self._refusals, self._ask_again_at = {}, time.monotonic() + ASK_AGAIN_S
-                    self._reordered.set()
+                if not self._requests:
+                    self._woken.wait(min(self._due.values(), default=self._ask_again_at) - time.monotonic())
+                self._woken.clear()
+                self._forget_old_answers()
                 with self._turn(self.device.bus_id):
-                    self._sample(self._start_over() if self._reordered.is_set() else {})
+                    self._serve_request()  # One in each pass, so that many cannot starve the sampling.
+                    self._sample(self._start_over() if self._is_outdated else {})
         except GpuLost as error:
+            Device.answering.pop(self.device.bus_id, None)
             self._send(Lost(self.device.bus_id, str(error)))
 
-    def _start_over(self) -> dict[int, Value]:
+    def _outdate(self) -> None:
+        self._is_outdated = True
+        self._woken.set()
+
+    def _forget_old_answers(self) -> None:
+        if (now := time.monotonic()) >= self._ask_again_at:
+            self._refusals, self._ask_again_at, self._is_outdated = {}, now + ASK_AGAIN_S, True
+            if now >= self._slow_again_at:
+                self._constants = {f: value for f, value in self._constants.items() if FIELDS[f].kind is not Kind.SLOW}
+                self._slow_again_at = now + SLOW_S
+
+    def _serve_request(self) -> None:
+        if self._requests and (request := self._requests.popleft()).expires > time.monotonic():
+            self._send(reply := carry_out(self.device, request, self._constants))
+            self._settle({field: value for field, value in reply.values.items() if FIELDS[field].kind is Kind.SLOW})
+
+    def _start_over(self, with_slow: bool = True) -> dict[int, Value]:
         """Follow new orders. All is sent afresh, because the engine drops the values of what it stops ordering."""
-        self._reordered.clear()
+        self._is_outdated = False
         intervals, known = self._intervals, self._constants | self._refusals
-        wanted: dict[float, list[Field]] = defaultdict(list)
+        wanted: dict[Round, list[Field]] = defaultdict(list)
         for field_id, interval in intervals.items():
-            if field_id not in known and FIELDS[field_id].kind is not Kind.EVENT:
-                wanted[interval].append(FIELDS[field_id])
-        for interval in self._readers.keys() - wanted.keys():
-            self._readers.pop(interval).select([])
-        for interval, fields in wanted.items():
-            self._readers.setdefault(interval, Reader(self.device)).select(fields)
+            field = FIELDS[field_id]
+            if field.kind is Kind.SLOW and not with_slow:
+                self._outdate()
+            elif field_id not in known and field.kind is not Kind.EVENT:
+                wanted[interval, None].append(field)
+            for instance in self._layout.slices if field.is_per_instance else ():
+                wanted[interval, instance].append(field)
+        for key in self._readers.keys() - wanted.keys():
+            self._readers.pop(key).select([])
+        for key, fields in wanted.items():
+            self._readers.setdefault(key, Reader(self.device, key[1])).select(fields)
         self._due = dict.fromkeys(self._readers, time.monotonic())
         return {field_id: value for field_id, value in known.items() if field_id in intervals}
 
     def _sample(self, values: dict[int, Value]) -> None:
         start = time.monotonic()
-        first_due = min(self._due.values(), default=start)
-        for interval, reader in self._readers.items():
-            if self._due[interval] <= start:
-                values |= self._read(reader)
-                # Intervals share one grid, so their reads fall together, and a late pass is never made up for.
-                self._due[interval] = (start // interval + 1) * interval
-                if reader.is_warming:
-                    self._due[interval] = min(self._due[interval], time.monotonic() + SECOND_READING_S)
-        if self._failing and all(f.id in self._failing for reader in self._readers.values() for f in reader.fields):
+        first_due = min([start, *self._due.values()])
+        instances: dict[str, dict[int, Value]] = {}
+        for key, reader in self._readers.items():
+            interval, instance = key
+            if self._due[key] > start:
+                continue
+            if instance:
+                with suppress(GpuLost):  # The instance may be gone. If the GPU is, its own readers say so.
+                    instances.setdefault(instance.key, {}).update(reader.read())
+            else:
+                values |= (read := reader.read())
+                if settled := self._settle(read):
+                    reader.select([field for field in reader.fields if field.id not in settled])
+            # Intervals share one grid, so their reads fall together, and a late pass is never made up for.
+            self._due[key] = (start // interval + 1) * interval
+            if reader.is_warming:
+                self._due[key] = min(self._due[key], time.monotonic() + SECOND_READING_S)
+        own = [reader for (_, instance), reader in self._readers.items() if not instance]
+        if self._failing and all(field.id in self._failing for reader in own for field in reader.fields):
             raise GpuLost("every NVML call on it fails")
-        is_warm = all(reader.has_read_all for reader in self._readers.values())
-        self._send(Readings(self.device.bus_id, start, time.monotonic() - first_due, values, is_warm))
+        self._follow_layout(values.get(LAYOUT.id))
+        is_warm = all(reader.has_read_all for reader in own)
+        self._send(Readings(self.device.bus_id, start, time.monotonic() - first_due, values, is_warm, instances))
 
-    def _read(self, reader: Reader) -> dict[int, Value]:
-        values = reader.read()
+    def _follow_layout(self, layout: object) -> None:
+        if isinstance(layout, Layout) and layout != self._layout:
+            self._layout, self._refusals = layout, {}
+            self._outdate()
+
+    def _settle(self, values: Mapping[int, Value]) -> set[int]:
+        """Remember the answers that need no second asking, and return their fields."""
         settled = set()
         for field_id, value in values.items():
-            if value is Missing.FAILED or value is Missing.TIMED_OUT:
+            kind = FIELDS[field_id].kind
+            has_failed = value is Missing.FAILED or value is Missing.TIMED_OUT
+            if has_failed and kind is not Kind.SLOW:
                 self._failing.add(field_id)
                 continue
             self._failing.discard(field_id)
-            if value is Missing.NOT_SUPPORTED or value is Missing.NO_PERMISSION:
+            if has_failed or value is Missing.NOT_SUPPORTED or value is Missing.NO_PERMISSION:
                 self._refusals[field_id] = value
                 settled.add(field_id)
-            elif FIELDS[field_id].kind is Kind.STATIC and value is not Missing.OUT_OF_RANGE:
+            elif kind in (Kind.STATIC, Kind.SLOW) and value is not Missing.OUT_OF_RANGE:
                 self._constants[field_id] = value
                 settled.add(field_id)
-        if settled:
-            reader.select([field for field in reader.fields if field.id not in settled])
-        return values
+        return settled

@@ -12,6 +12,7 @@ from hostengine.core.messages import Message, Xid
 from hostengine.driver.device import NVML_ERRORS, Device
 
 WAIT_MS = 10_000
+NO_INSTANCE = 0xFFFFFFFF
 
 
 def listen_for_xids(device: Device, send: Callable[[Message], None]) -> Missing | None:
@@ -36,4 +37,5 @@ def _report(events: Any, bus_id: str, send: Callable[[Message], None]) -> None:
         except NVML_ERRORS:
             time.sleep(1)  # The wait on a lost GPU fails at once. Its sampler reports the loss.
         else:
-            send(Xid(bus_id, time.monotonic(), event.eventData))
+            instance = None if event.gpuInstanceId == NO_INSTANCE else event.gpuInstanceId
+            send(Xid(bus_id, time.monotonic(), event.eventData, instance))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import cast
 
-from hostengine.core.messages import Message, Orders, frame, unframe
+from hostengine.core.messages import Message, Orders, Request, frame, unframe
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +39,13 @@ class Child:
         if orders != self._orders:
             self._orders = orders
             self._unsent += frame(orders)
+        self._flush()
+
+    def send(self, request: Request) -> None:
+        self._unsent += frame(request)
+        self._flush()
+
+    def _flush(self) -> None:
         if self._unsent:
             with suppress(BlockingIOError, ConnectionError):
                 del self._unsent[: self._socket.send(self._unsent)]

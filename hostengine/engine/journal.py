@@ -12,7 +12,19 @@ from hostengine.core.states import Notice
 
 log = logging.getLogger(__name__)
 
-_ALARMING = ("_lost", "_hung", "_crashed", "_damaged", "_waiting", "_problem", "xid")
+_ALARMING = (
+    "_lost",
+    "_hung",
+    "_crashed",
+    "_damaged",
+    "_waiting",
+    "_problem",
+    "xid",
+    "_incident",
+    "_violation",
+    "_drift",
+    "_failed",
+)
 
 
 class Journal:

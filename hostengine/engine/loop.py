@@ -1,16 +1,18 @@
 """Observes, lets the core decide, and acts. Start-up, hotplug and recovery are all this one loop."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from hostengine.core import limits
 from hostengine.core.definitions import Definitions
 from hostengine.core.errors import Code, Refusal
-from hostengine.core.messages import IN_TURN_FLAG, InitFailed, Message
+from hostengine.core.messages import IN_TURN_FLAG, InitFailed, Message, Reply, Xid
 from hostengine.core.node import Node
 from hostengine.core.plan import LiveWatch
 from hostengine.core.sessions import Session
@@ -19,9 +21,13 @@ from hostengine.core.supervisor import KILL_S, MAX_INIT_S
 from hostengine.engine.child import Child
 from hostengine.engine.clock import WallClock
 from hostengine.engine.keeper import Change, Keeper, restore
+from hostengine.engine.requests import Requests
+from hostengine.hotplug.kmsg import KernelLog
 from hostengine.hotplug.sysfs import Sysfs
 from hostengine.hotplug.uevents import follow_uevents
 from hostengine.store.database import Database
+
+log = logging.getLogger(__name__)
 
 POLL_S = 0.25
 ATTACH_S = MAX_INIT_S + 20
@@ -39,14 +45,22 @@ class About(NamedTuple):
 
 class Engine:
     def __init__(
-        self, about: About, database: Database, sysfs: Sysfs, driver_command: Sequence[str], expected_gpus: int
+        self,
+        about: About,
+        database: Database,
+        sysfs: Sysfs,
+        kernel_log: KernelLog,
+        driver_command: Sequence[str],
+        expected_gpus: int,
     ) -> None:
         definitions, self.journal = restore(database)
         self.journal.record(Notice("engine_started", f"the {'simulated ' * about.simulated}engine has started"))
         self.about = about
-        self.node = Node(definitions, expected_gpus)
+        self.node = Node(definitions, expected_gpus, sysfs.boot_id())
         self.keeper = Keeper(database, self.node, self.journal, self._step)
         self.clock = WallClock()
+        self.node.clock_offset = self.clock.offset
+        self.kernel_log = kernel_log
         self.streams = 0
         self.is_stopping = False
         self._sysfs = sysfs
@@ -54,6 +68,10 @@ class Engine:
         self._children: dict[Session, Child] = {}
         self._waiters: dict[asyncio.Event, Callable[[], object]] = {}
         self._attaching: asyncio.Task[None] | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self.requests = Requests(self.node, self._children, self.until)
+        if definitions.kernel_log_read and definitions.kernel_log_read[0] == self.node.boot_id:
+            kernel_log.last = definitions.kernel_log_read[1]
         if definitions.detached_in_boot not in (None, sysfs.boot_id()):
             self.node.amend(lambda stored: stored.with_latch(None))
 
@@ -67,8 +85,13 @@ class Engine:
 
     async def stop(self) -> None:
         self.is_stopping = True
+        for module in self.node.modules:
+            module.store()
+        for task in self._tasks:
+            task.cancel()
+        self.node.notices.append(Notice("engine_stopped", "the engine is stopping"))
         self._step()
-        await self.until(lambda: not self._children, 1.5)
+        await self.until(lambda: not self._children and not self._tasks, 1.5)
         await self.stored()
 
     # What the API asks for.
@@ -85,6 +108,23 @@ class Engine:
                 del self._waiters[happened]
         return bool(condition())
 
+    def refresh(self) -> None:
+        """A module has changed what it needs, or has news."""
+        self.node.refresh()
+        self._step()
+
+    def spawn(self, work: Coroutine[None, None, None]) -> None:
+        """Run a module's work beside the loop, until it is done or the engine stops."""
+
+        def done(task: asyncio.Task[None]) -> None:
+            self._tasks.remove(task)
+            if not task.cancelled() and task.exception():
+                log.error("a background task failed", exc_info=task.exception())
+            self._step()
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(done)
+
     async def started(self) -> None:
         """Give the first attach a moment, so that the first client does not see an empty node."""
         await self.until(lambda: self.node.supervisor.status != STARTING, FIRST_READING_S)
@@ -97,6 +137,12 @@ class Engine:
     async def first_reading(self, watch: LiveWatch) -> None:
         node = self.node
         await self.until(lambda: node.has_read(node.watched_by(watch), watch.fields, time.monotonic()), FIRST_READING_S)
+
+    async def reviewed(self, watch: LiveWatch) -> None:
+        """Wait, briefly, until the modules have seen a reading of these fields."""
+        await self.first_reading(watch)
+        self.node.review(time.monotonic())
+        self._step()
 
     async def change(self, change: Change) -> Definitions:
         return await self.keeper.commit(change)
@@ -175,9 +221,24 @@ class Engine:
             self.node.host = self._sysfs.poll(thorough)
         except OSError as error:
             self.node.host = self.node.host._replace(error=str(error))
+        self._read_kernel_log()
         self._step()
 
+    def _read_kernel_log(self) -> None:
+        for sighting in self.kernel_log.poll():
+            self.node.xids.hear(sighting, time.monotonic())
+
+    def _remember_kernel_log(self) -> None:
+        """Stored together with the XIDs' events, so that the next engine counts none of them again."""
+        node, place = self.node, (self.node.boot_id, self.kernel_log.last)
+        if place[1] >= 0 and place != node.definitions.kernel_log_read and not node.xids.waiting:
+            node.amend(lambda stored: replace(stored, kernel_log_read=place))
+
     def _hear(self, session: Session, message: Message) -> None:
+        if isinstance(message, Xid):
+            self._read_kernel_log()  # Its line tells more, so that one goes first.
+        elif isinstance(message, Reply):
+            self.requests.hear(message)
         if self.node.hear(session, message, time.monotonic()):
             self._wake()
         else:
@@ -194,12 +255,13 @@ class Engine:
             for child in self._children.values():
                 child.kill()
         else:
+            self.node.clock_offset = self.clock.offset
             self.node.step(time.monotonic())
+            self._remember_kernel_log()
             for session in self.node.supervisor.sessions:
                 self._enact(session)
-        for notice in self.node.notices:
+        for notice in self.node.take_notices(time.monotonic()):
             self.journal.record(notice)
-        self.node.notices.clear()
         self.keeper.notify()
         self._wake()
 

@@ -5,14 +5,15 @@ import time
 from starlette.types import Receive, Scope, Send
 
 from hostengine.engine import Engine
-from hostengine.export import counters, own
+from hostengine.export import counters, managed, own
+from hostengine.modules import Modules
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
 
 class Exporter:
-    def __init__(self, engine: Engine, interval_s: float) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, modules: Modules, interval_s: float) -> None:
+        self._engine, self._modules = engine, modules
         self._page = b""
         self._rendered_from: object = None
         self._fresh_until = 0.0
@@ -41,9 +42,19 @@ class Exporter:
 
     def _metrics(self) -> bytes:
         engine, now = self._engine, time.monotonic()
-        facts = (engine.node.revision, engine.streams, engine.keeper.error, engine.keeper.database.set_aside)
+        facts = (
+            engine.node.revision,
+            engine.streams,
+            engine.keeper.error,
+            engine.keeper.database.set_aside,
+            engine.kernel_log.error,
+        )
         if facts != self._rendered_from or now >= self._fresh_until:
-            families = (*counters.render(engine.node, engine.about.hostname, now), *own.render(engine))
+            families = (
+                *counters.render(engine.node, engine.about.hostname, now),
+                *own.render(engine),
+                *managed.render(engine.node, self._modules, now),
+            )
             self._page = "".join(families).encode(errors="replace")
             self._rendered_from, self._fresh_until = facts, engine.node.cache.next_expiry(now)
         return self._page

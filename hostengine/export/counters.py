@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from hostengine.core.fields import XID, Field, Missing, find_field
+from hostengine.core.instances import Entity
 from hostengine.core.inventory import Gpu
 from hostengine.core.node import Node
 from hostengine.core.plan import LiveWatch
@@ -37,9 +38,17 @@ def render(node: Node, hostname: str, now: float) -> Iterator[str]:
 
 
 def _series(node: Node, field: Field, gpus: dict[Gpu, str], now: float) -> Iterator[tuple[str, float]]:
+    """A GPU's MIG instances stand in for it where they have their own values, so that a sum counts nothing twice."""
     for gpu, text in gpus.items():
-        if not isinstance(value := node.latest(gpu, field.id, now), str):
-            yield f"{text},{labels(err_code=value)}" if field is XID else text, value
+        parts = [part for part in node.instances.of.get(gpu, ()) if not part.parent] if field.is_per_instance else []
+        named: list[tuple[Entity, str]] = [
+            (part, f"{text},{labels(GPU_I_PROFILE=part.profile, GPU_I_ID=part.nvml_ids[0])}") for part in parts
+        ]
+        for entity, names in named or [(gpu, text)]:
+            value, is_injected = node.shown(entity, field.id, now)
+            if not isinstance(value, str):
+                names += f",{labels(err_code=value)}" if field is XID else ""
+                yield f'{names},injected="true"' if is_injected else names, value
 
 
 def _gpu_labels(node: Node, gpu: Gpu, hostname: str, now: float) -> str:

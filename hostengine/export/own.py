@@ -5,16 +5,14 @@ from collections.abc import Iterator
 from dcgmi_py import __version__
 from hostengine.core import problems
 from hostengine.core.fields import FIELDS
-from hostengine.core.inventory import Gpu
 from hostengine.core.states import DriverState, GpuState
 from hostengine.engine import Engine
-from hostengine.export.text import family, labels
+from hostengine.export.text import family, labels, of_gpu
 
 
 def render(engine: Engine) -> Iterator[str]:
     node, status = engine.node, engine.node.supervisor.status
     gpus = node.inventory.gpus.values()
-    found = [problem.kind for problem in node.problems]
     simulated = str(engine.about.simulated).lower()
     yield family(
         "hostengine_info",
@@ -32,25 +30,23 @@ def render(engine: Engine) -> Iterator[str]:
         "hostengine_gpu_state",
         "gauge",
         "1 for the state that the GPU is in.",
-        ((_of(gpu, state=state), int(state is gpu.state)) for gpu in gpus for state in GpuState),
-    )
-    yield family(
-        "hostengine_node_problem",
-        "gauge",
-        "1 while the node has this kind of failure.",
-        ((labels(kind=kind), int(kind in found)) for kind in problems.KINDS),
+        ((of_gpu(gpu, state=state), int(state is gpu.state)) for gpu in gpus for state in GpuState),
     )
     yield family(
         "hostengine_xid_total",
         "counter",
         "XIDs that the GPU has raised.",
-        ((_of(gpu, xid=code), count) for (gpu, code), count in node.xids.items()),
+        ((of_gpu(gpu, xid=code), count) for (gpu, code), count in node.xids.counts.items()),
     )
     yield family(
         "hostengine_sampling_lag_seconds",
         "gauge",
         "Time from when the latest readings were due until they had been made.",
-        ((_of(g), round(node.lags[g.binding], 6)) for g in gpus if g.state is GpuState.OK and g.binding in node.lags),
+        (
+            (of_gpu(g), round(node.lags[g.binding], 6))
+            for g in gpus
+            if g.state is GpuState.OK and g.binding in node.lags
+        ),
     )
     yield family(
         "hostengine_dropped_values_total",
@@ -65,11 +61,13 @@ def render(engine: Engine) -> Iterator[str]:
         ("driver_restarts_total", "counter", "Driver processes started after the first.", restarts),
         ("history_bytes", "gauge", "Memory that the samples in histories take.", node.cache.history_bytes),
         ("streams", "gauge", "Open sample and event streams.", engine.streams),
+        (
+            "kernel_log_readable",
+            "gauge",
+            "1 while XIDs are read from the kernel log.",
+            int(not engine.kernel_log.error),
+        ),
         ("store_failing", "gauge", "1 while the database refuses writes.", int(bool(engine.keeper.error))),
         ("store_damaged_files", "gauge", "Damaged databases set aside in the state folder.", damaged),
     ):
         yield family(f"hostengine_{name}", kind, help, [("", value)])
-
-
-def _of(gpu: Gpu, **more: object) -> str:
-    return labels(gpu=gpu.id, UUID=gpu.uuid or "", **more)

@@ -2,12 +2,19 @@
 
 from collections.abc import Iterable
 
+from hostengine.core.inventory import Gpu
+
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
 
 
 def labels(**pairs: object) -> str:
     """Labels without their braces. One whose value is None is left out."""
     return ",".join(f'{name}="{str(value).translate(_ESCAPES)}"' for name, value in pairs.items() if value is not None)
+
+
+def of_gpu(gpu: Gpu | None, **more: object) -> str:
+    """The labels of one of the engine's own series. One about the node has no GPU."""
+    return labels(gpu=gpu.id, UUID=gpu.uuid or "", **more) if gpu else labels(**more)
 
 
 def family(name: str, kind: str, help: str, samples: Iterable[tuple[str, float]]) -> str:

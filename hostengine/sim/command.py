@@ -9,7 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dcgmi_py.locations import default_state_dir
+from hostengine.sim.faults import FAULTS
 from hostengine.sim.machine import CURRENT, Machine, SimulationError
+from hostengine.sim.mig import parse_layout
 from hostengine.sim.presets import MODELS
 from hostengine.sim.world import WORLD
 
@@ -57,8 +59,21 @@ def _parser() -> argparse.ArgumentParser:
     add("lose SLOT", "make every call on a GPU fail", lambda m, a: m.set_fault(a.slot, "lost"))
     add("hang SLOT", "make every call on a GPU block", lambda m, a: m.set_fault(a.slot, "hang"))
     add("crash SLOT", "make every call on a GPU crash its caller", lambda m, a: m.set_fault(a.slot, "crash"))
-    add("heal SLOT", "undo lose, hang or crash", lambda m, a: m.set_fault(a.slot, None))
-    add("xid SLOT CODE", "raise an XID", lambda m, a: m.raise_xid(a.slot, a.code))
+    fault = add("fault SLOT FAULT VALUE", "give a GPU a fault", lambda m, a: m.set_value(a.slot, a.fault, a.value))
+    fault.epilog = "\n".join(f"{name:<20}{meaning}" for name, meaning in FAULTS.items())
+    fault.formatter_class = argparse.RawDescriptionHelpFormatter
+    add("heal SLOT", "undo lose, hang, crash and every fault", lambda m, a: m.heal(a.slot))
+    add("reset SLOT", "reset a GPU that nothing holds, as nvidia-smi -r does", lambda m, a: m.reset(a.slot))
+    xid = add("xid SLOT CODE", "raise an XID", lambda m, a: m.raise_xid(a.slot, a.code, a.only))
+    xid.add_argument("--only", choices=["nvml", "kernel-log"], help="default: in both")
+    add("power-limit SLOT WATTS", "set the power limit, as nvidia-smi -pl does", _power_limit)
+    add(
+        "mig SLOT LAYOUT",
+        "divide a GPU: off, empty, or as in 3g.40gb:3,1g.10gb",
+        lambda m, a: m.set_layout(a.slot, a.layout),
+    )
+    add("persistence SWITCH", "turn persistence mode on or off", lambda m, a: m.set_persistent(a.switch))
+    add("root SWITCH", "whether NVML takes its caller for root: on or off", lambda m, a: m.set_root(a.switch))
     add("job SLOT", "hold a GPU open until Ctrl-C", _job)
     add("init SECONDS", "make nvmlInit take this long, or `hang`", lambda m, a: m.set_init_time(a.seconds))
     add("upgrade VERSION", "unload the module, install this driver and load it", lambda m, a: m.upgrade(a.version))
@@ -76,6 +91,7 @@ def _status(machine: Machine, arguments: Arguments) -> str:
         lines.append("nvmlInit hangs" if world.init_s is None else f"nvmlInit takes {world.init_s:g} s")
     for card in world.cards:
         state = "leaving" if card.leaving else f"{machine.driver_of(card) or 'unbound'} {card.fault or ''}".strip()
+        state += "".join(f" {name}={value}" for name, value in card.faults.items() if value)
         lines.append(f"slot {card.slot:<2}  {card.address}  {card.uuid}  {card.model:<7}  {state}")
     return "\n".join(lines)
 
@@ -96,6 +112,17 @@ def _job(machine: Machine, arguments: Arguments) -> None:
     with machine.job(arguments.slot):
         print(f"simulated: holding slot {arguments.slot} until Ctrl-C", flush=True)
         signal.pause()
+
+
+def _power_limit(machine: Machine, arguments: Arguments) -> None:
+    machine.configure(arguments.slot, {"power_limit_mw": arguments.watts * 1000})
+
+
+def _layout(text: str) -> list[tuple[str, int]] | None:
+    try:
+        return parse_layout(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _matching(pattern: str, what: str, text: str) -> str:
@@ -119,6 +146,11 @@ def _version(text: str) -> str:
 _OPERANDS: dict[str, Callable[[str], object]] = {
     "SLOT": _whole_number,
     "CODE": _whole_number,
+    "WATTS": _whole_number,
+    "FAULT": lambda text: _matching("|".join(FAULTS), f"one of {', '.join(FAULTS)}", text),
+    "VALUE": lambda text: int(_matching("[0-9]{1,9}", "a whole number of at most 9 digits", text)),
+    "SWITCH": lambda text: _matching("on|off", "on or off", text) == "on",
+    "LAYOUT": _layout,
     "SECONDS": _seconds,
     "VERSION": _version,
 }

@@ -6,7 +6,7 @@ from pathlib import Path
 import pynvml
 
 from hostengine.driver.process import serve
-from hostengine.sim.library import Library
+from hostengine.sim.nvml.library import Library
 
 if __name__ == "__main__":
     pynvml.nvmlLib = Library(Path(sys.argv[1]))

@@ -14,8 +14,10 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
+from hostengine.core.xids import meaning
+from hostengine.sim.faults import PASSING
 from hostengine.sim.presets import MODELS, PRESETS
-from hostengine.sim.world import CONTROL_NODE, WORLD, Card, World
+from hostengine.sim.world import CONTROL_NODE, KERNEL_LOG, LIBRARY, WORLD, Card, World
 
 CURRENT = "simulated/current"
 MAX_SLOTS = 32
@@ -36,7 +38,7 @@ def prepare(state_dir: Path, preset: str) -> tuple[Path, Path]:
             shutil.rmtree(draft, ignore_errors=True)
             Machine.build(draft, PRESETS[preset])
             draft.rename(root)
-        Machine(root).world  # noqa: B018  # Refuses a damaged one now, and not in each driver process.
+        Machine(root).complete()  # Refuses a damaged one now, and not in each driver process.
         link.unlink(missing_ok=True)
         link.symlink_to(f"{preset}/host")
     except OSError as error:
@@ -54,6 +56,7 @@ class Machine:
         machine._write(CONTROL_NODE, "")
         machine.set_boot_id()
         World().save(root)
+        machine.complete()
         for model in models:
             machine.add(model)
         machine.load()
@@ -67,6 +70,12 @@ class Machine:
             raise SimulationError(
                 f"{self.root / WORLD} is damaged: delete {self.root.parent} to start afresh"
             ) from None
+
+    def complete(self) -> None:
+        """Add the files that a machine from an earlier release lacks."""
+        self._write(KERNEL_LOG, "", replace=False)
+        if version := self.world.library:
+            self._write(LIBRARY, version, replace=False)
 
     def driver_of(self, card: Card) -> str | None:
         link = self.root / _device(card) / "driver"
@@ -136,6 +145,7 @@ class Machine:
             self._write("sys/module/nvidia/initstate", "coming")
             self._write("sys/module/nvidia/version", world.library)
             world.module, world.loaded_at = world.library, time.time()
+            self._log(world, f"loading NVIDIA UNIX Open Kernel Module for x86_64  {world.module}")
             for card in world.cards:
                 if not self.driver_of(card):
                     self._bind(world, card)
@@ -158,6 +168,10 @@ class Machine:
     def install(self, version: str | None) -> None:
         with self._changing() as world:
             world.library = version
+        if version:
+            self._write(LIBRARY, version)
+        else:
+            (self.root / LIBRARY).unlink(missing_ok=True)
 
     def upgrade(self, version: str) -> None:
         if self.world.module:
@@ -173,10 +187,57 @@ class Machine:
         with self._changing() as world:
             _bound_card(world, slot).fault = fault
 
-    def raise_xid(self, slot: int, code: int) -> None:
+    def heal(self, slot: int) -> None:
         with self._changing() as world:
-            world.xids_raised += 1
-            world.xids = [*world.xids, (world.xids_raised, _bound_card(world, slot).uuid, code)][-MAX_XIDS:]
+            card = _bound_card(world, slot)
+            card.fault, card.faults = None, {}
+
+    def set_value(self, slot: int, fault: str, value: int) -> None:
+        with self._changing() as world:
+            _card(world, slot).faults[fault] = value
+
+    def raise_xid(self, slot: int, code: int, only: str | None = None) -> None:
+        """In the kernel's log and through NVML, or in only one of them."""
+        with self._changing() as world:
+            card = _bound_card(world, slot)
+            if meaning(code).severity == "failure":
+                card.faults["recovery_action"] = 1
+            if only != "nvml":
+                self._log(world, f"Xid (PCI:{card.address[:-2]}): {code}, pid='<unknown>', name=<unknown>, simulated")
+            if only != "kernel-log":
+                world.xids_raised += 1
+                world.xids = [*world.xids, (world.xids_raised, card.uuid, code)][-MAX_XIDS:]
+
+    def reset(self, slot: int) -> None:
+        with self._changing() as world:
+            if self.is_held((card := _bound_card(world, slot)).node):
+                raise SimulationError("the GPU is in use: end any job, and run `dcgmi_py set --detach-driver`")
+            _reset(card)
+
+    def configure(self, slot: int, settings: dict[str, int]) -> None:
+        with self._changing() as world:
+            _bound_card(world, slot).settings |= settings
+
+    def forget_idle_settings(self) -> None:
+        """Without persistence mode, a GPU shuts down whenever it has no client."""
+        with self._changing() as world:
+            for card in world.cards:
+                if card.minor is not None and not self.is_held(card.node):
+                    card.forget_settings()
+
+    def set_layout(self, slot: int, layout: list[tuple[str, int]] | None) -> None:
+        with self._changing() as world:
+            if "mig" not in MODELS[(card := _bound_card(world, slot)).model].features:
+                raise SimulationError(f"the card in slot {slot} has no MIG")
+            card.mig = layout
+
+    def set_persistent(self, is_persistent: bool) -> None:
+        with self._changing() as world:
+            world.is_persistent = is_persistent
+
+    def set_root(self, is_root: bool) -> None:
+        with self._changing() as world:
+            world.is_root = is_root
 
     @contextmanager
     def job(self, slot: int) -> Iterator[None]:
@@ -184,7 +245,11 @@ class Machine:
         with open(self.root / CONTROL_NODE) as control, open(self.root / _bound_card(self.world, slot).node) as node:
             fcntl.flock(control, fcntl.LOCK_SH)
             fcntl.flock(node, fcntl.LOCK_SH)
-            yield
+            self._list_process(slot, is_running=True)
+            try:
+                yield
+            finally:
+                self._list_process(slot, is_running=False)
 
     def is_held(self, node: str = CONTROL_NODE) -> bool:
         with open(self.root / node) as file:
@@ -202,9 +267,20 @@ class Machine:
             yield world
             world.save(self.root)
 
+    def _list_process(self, slot: int, is_running: bool) -> None:
+        with self._changing() as world:
+            for card in (card for card in world.cards if card.slot == slot):
+                others = [pid for pid in card.pids if pid != os.getpid() and os.path.exists(f"/proc/{pid}")]
+                card.pids = others + [os.getpid()] * is_running
+
+    def _log(self, world: World, text: str) -> None:
+        world.lines_logged += 1
+        with open(self.root / KERNEL_LOG, "a") as log:
+            log.write(f"4,{world.lines_logged},{time.monotonic_ns() // 1000},-;NVRM: {text}\n")
+
     def _bind(self, world: World, card: Card) -> None:
         card.minor = next(n for n in count() if n not in {other.minor for other in world.cards})
-        card.fault = None
+        _reset(card)
         world.links_made += 1
         self._write(card.node, "", replace=False)
         world.save(self.root)  # NVML knows of the card before sysfs shows it.
@@ -233,6 +309,11 @@ class Machine:
         if replace or not path.exists():
             draft.write_text(f"{text}\n")
             draft.replace(path)
+
+
+def _reset(card: Card) -> None:
+    card.fault, card.faults = None, {name: value for name, value in card.faults.items() if name not in PASSING}
+    card.ecc, card.settings = card.settings.get("ecc_pending", card.ecc), {}
 
 
 def _card(world: World, slot: int) -> Card:

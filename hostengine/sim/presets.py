@@ -24,7 +24,7 @@ MODELS = {
     ),
     "a6000": Model(
         "NVIDIA RTX A6000", 0x2230, "NVIDIA_RTX", (8, 6), 49140, 20, 300, 2100, 8001, 4,
-        frozenset({"ecc", "fan", "serial"}),
+        frozenset({"ecc", "fan", "serial", "unbridged"}),
     ),
     "rtx4090": Model(
         "NVIDIA GeForce RTX 4090", 0x2684, "GEFORCE", (8, 9), 24564, 20, 450, 3105, 10501, 4,

@@ -7,6 +7,8 @@ from pathlib import Path
 from hostengine.sim.presets import DEFAULT_DRIVER
 
 WORLD = "world.json"
+KERNEL_LOG = "dev/kmsg"
+LIBRARY = "lib/libnvidia-ml.so.1"
 CONTROL_NODE = "dev/nvidiactl"
 
 
@@ -18,6 +20,11 @@ class Card:
     minor: int | None = None  # Set while the nvidia driver has it, which includes a waiting unbind.
     leaving: bool = False
     fault: str | None = None  # lost, hang or crash.
+    faults: dict[str, int] = field(default_factory=dict)
+    settings: dict[str, int] = field(default_factory=dict)  # Those that have been changed.
+    ecc: int = 1
+    mig: list[tuple[str, int]] | None = None  # Each GPU instance's profile and compute instances. None if it is off.
+    pids: list[int] = field(default_factory=list)
 
     @property
     def bus(self) -> int:
@@ -31,6 +38,10 @@ class Card:
     def node(self) -> str:
         return f"dev/nvidia{self.minor}"
 
+    def forget_settings(self) -> None:
+        """The ECC mode is kept in the card's own memory."""
+        self.settings = {name: value for name, value in self.settings.items() if name == "ecc_pending"}
+
 
 @dataclass
 class World:
@@ -38,6 +49,9 @@ class World:
     module: str | None = None  # The loaded version.
     loaded_at: float = 0
     init_s: float | None = 0  # How long nvmlInit takes. With None it hangs.
+    is_persistent: bool = True
+    is_root: bool = True  # As NVML sees its caller.
+    lines_logged: int = 0
     links_made: int = 0
     xids_raised: int = 0
     xids: list[tuple[int, str, int]] = field(default_factory=list)  # The newest: number, UUID and code.

@@ -3,8 +3,9 @@
 import json
 import os
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from pydantic import TypeAdapter
 
 from dcgmi_py.types import Event
 from hostengine.core import limits
+from hostengine.core.declared import Job
 from hostengine.core.definitions import Definitions
 from hostengine.store import StoreError
 
@@ -24,6 +26,7 @@ SCHEMA = f"""
 BUSY_S = 2
 
 _DEFINITIONS = TypeAdapter(Definitions)
+_JOB = TypeAdapter(Job)
 _EVENT = TypeAdapter(Event)
 
 
@@ -90,19 +93,29 @@ class Database:
     def _salvage(self) -> Definitions | None:
         """Most of the file is events, so that is where most damage falls."""
         with suppress(sqlite3.Error, ValueError), closing(sqlite3.connect(self.path, timeout=BUSY_S)) as connection:
-            return _definitions_in(connection)
+            return _definitions_in(connection, skipping=(sqlite3.Error, ValueError))
         return None
 
     def _write(self, definitions: Definitions, events: list[Event]) -> None:
         with closing(sqlite3.connect(self.path, timeout=BUSY_S)) as connection, connection:
             connection.execute("PRAGMA synchronous = EXTRA")  # Also syncs the folder, which is what commits.
             if definitions != self._definitions:
-                body = _DEFINITIONS.dump_json(definitions).decode()
+                body = _DEFINITIONS.dump_json(replace(definitions, jobs={})).decode()
                 connection.execute("REPLACE INTO documents VALUES ('definitions', ?)", (body,))
+                self._write_jobs(connection, definitions.jobs)
             if events:
                 connection.execute("DELETE FROM events WHERE seq <= ?", (events[-1]["seq"] - limits.EVENTS,))
                 connection.executemany("REPLACE INTO events VALUES (?, ?)", ((e["seq"], json.dumps(e)) for e in events))
         self._definitions, self._last_seq = definitions, events[-1]["seq"] if events else self._last_seq
+
+    def _write_jobs(self, connection: sqlite3.Connection, jobs: Mapping[str, Job]) -> None:
+        """Each has a row of its own, so that the finished ones are written once."""
+        if not self._definitions:
+            connection.execute("DELETE FROM documents WHERE name != 'definitions'")
+        old = self._definitions.jobs if self._definitions else {}
+        connection.executemany("DELETE FROM documents WHERE name = ?", ((key,) for key in old.keys() - jobs.keys()))
+        changed = ((key, _JOB.dump_json(job).decode()) for key, job in jobs.items() if job is not old.get(key))
+        connection.executemany("REPLACE INTO documents VALUES (?, ?)", changed)
 
     def _move_away(self, error: Exception) -> Damaged:
         aside = next(path for n in count(1) if not (path := self.path.with_name(f"state.damaged-{n}.db")).exists())
@@ -116,12 +129,17 @@ class Database:
         return Damaged(f"{self.path} was damaged ({str(error).splitlines()[0]}), and is set aside as {aside}")
 
 
-def _definitions_in(connection: sqlite3.Connection) -> Definitions | None:
+def _definitions_in(connection: sqlite3.Connection, skipping: tuple[type[Exception], ...] = ()) -> Definitions | None:
     if not (row := connection.execute("SELECT body FROM documents WHERE name = 'definitions'").fetchone()):
         return None
     definitions = _DEFINITIONS.validate_json(row[0])
     definitions.check()
-    return definitions
+    jobs = {}
+    with suppress(*skipping):
+        for key, body in connection.execute("SELECT name, body FROM documents WHERE name != 'definitions'"):
+            with suppress(*skipping):
+                jobs[key] = _JOB.validate_json(body)
+    return replace(definitions, jobs=dict(sorted(jobs.items(), key=lambda item: item[1].start)))
 
 
 def _is_damage(error: Exception) -> bool:

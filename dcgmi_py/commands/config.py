@@ -1,0 +1,124 @@
+from __future__ import annotations
+
+import argparse
+
+from dcgmi_py import Client
+from dcgmi_py.arguments import add_dcgmi_json, add_format, add_group, number, require, whole_number
+from dcgmi_py.exits import Exit, Failure, exiting_with
+from dcgmi_py.output import DIFFERS, counted, note, print_columns, print_json, print_tree, reason_text
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from dcgmi_py.types import Config
+
+COMPUTE_MODES = {"default": "Unrestricted", "prohibited": "Prohibited", "exclusive_process": "E. Process"}
+# Each row's setting, and which of a pair it shows. The engine has no setting for those with None.
+ROWS = {
+    "Compute Mode": ("compute_mode", None),
+    "ECC Mode": ("ecc_mode", None),
+    "Sync Boost": (None, None),
+    "Memory Application Clock": ("application_clocks_mhz", 0),
+    "SM Application Clock": ("application_clocks_mhz", 1),
+    "Locked SM Clocks": ("locked_clocks_mhz", None),
+    "Power Limit": ("power_limit_w", None),
+    "Power Profile": (None, None),
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    action = parser.add_mutually_exclusive_group(required=True).add_argument
+    action("--set", action="store_true", help="make these settings on every GPU of the group, or on none")
+    action("--get", action="store_true", help="show the current and the target values")
+    action("--enforce", action="store_true", help="make the targets' settings again")
+    action("--clear", action="store_true", help="forget the targets, and leave the GPUs as they are")
+    add_group(parser)
+    add = parser.add_argument
+    add("-P", "--powerlimit", metavar="WATTS", type=number, help="for each GPU")
+    add("-a", "--appclocks", metavar="MEM,SM", type=_pair, help="application clocks in MHz; 0,0 is the default")
+    add("--lockclocks", metavar="MIN,MAX", type=_pair, help="hold the SM clock in this range of MHz; 0,0 frees it")
+    add("-c", "--compmode", type=int, choices=[0, 1, 2], help="unrestricted, prohibited or exclusive process")
+    add("-e", "--eccmode", type=int, choices=[0, 1], help="from the next reboot on")
+    for flags in (("-s", "--syncboost"), ("-o", "--workloadpowerprofile"), ("-w", "--workloadpowerprofileaction")):
+        add(*flags, dest="unsupported", help=argparse.SUPPRESS)
+    add("-v", "--verbose", action="store_true", help="with --get: one table for each GPU")
+    add_dcgmi_json(parser)
+    add_format(parser)
+
+
+def run(client: Client, arguments: argparse.Namespace) -> None:
+    if arguments.unsupported is not None:
+        raise Failure(Exit.NOT_SUPPORTED, "sync boost and workload power profiles cannot be set")
+    given = {
+        "power_limit_w": arguments.powerlimit,
+        "application_clocks_mhz": arguments.appclocks,
+        "locked_clocks_mhz": arguments.lockclocks,
+        "compute_mode": None if arguments.compmode is None else list(COMPUTE_MODES)[arguments.compmode],
+        "ecc_mode": None if arguments.eccmode is None else bool(arguments.eccmode),
+    }
+    settings: Any = {name: value for name, value in given.items() if value is not None}
+    require(arguments.set == bool(settings), "--set needs a setting such as -P 400, and only --set takes one")
+    if arguments.clear:
+        client.forget_config(arguments.group)
+        print("The targets are forgotten. The GPUs keep their settings.")
+        return
+    with exiting_with(detached=Exit.NOT_CONFIGURED):
+        if arguments.set:
+            configs = client.set_config(arguments.group, settings)
+        else:
+            configs = (client.group_config if arguments.get else client.enforce_config)(arguments.group)
+    if arguments.format == "json":
+        print_json(configs)
+    elif arguments.get:
+        _show(configs, client.group(arguments.group)["name"], arguments)
+    else:
+        print(f"Configuration successfully {'set' if arguments.set else 'enforced'}.")
+    for config in configs:
+        if config["reset_required"]:
+            note(f"the new ECC mode of GPU {config['gpu']} waits for a reset or a reboot.")
+        if config["drift"]:
+            note(f"GPU {config['gpu']} has drifted from its target in {', '.join(config['drift'])}: see --enforce.")
+
+
+def _pair(text: str) -> list[int]:
+    if text.count(",") != 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not two numbers with a comma between them")
+    return [whole_number(part.strip()) for part in text.split(",")]
+
+
+def _show(configs: list[Config], name: str, arguments: argparse.Namespace) -> None:
+    tables = {f"GPU ID: {config['gpu']}": [config] for config in configs}
+    for title, these in (
+        tables if arguments.verbose else {f"Group of {counted(len(configs), 'GPU')}": configs}
+    ).items():
+        rows = [
+            (label, *(_shared({_cell(c, side, *ROWS[label]) for c in these}) for side in ("current", "target")))
+            for label in ROWS
+        ]
+        if arguments.json:
+            columns = ("Field", "Current", "Target")
+            body = {row[0]: {"children": {c: {"value": v} for c, v in zip(columns, row, strict=True)}} for row in rows}
+            print_tree([name, title], body)
+            continue
+        print(f"{name}: {title}")
+        print_columns([("Field", "Current", "Target"), *rows])
+        if any(DIFFERS in row for row in rows):
+            print(f"{DIFFERS} differs between the GPUs: -v shows each one.")
+
+
+def _shared(texts: set[str]) -> str:
+    return texts.pop() if len(texts) == 1 else DIFFERS
+
+
+def _cell(config: Any, side: str, setting: str | None, part: int | None) -> str:
+    value = config[side].get(setting)
+    if value is None and (side, setting) == ("current", "locked_clocks_mhz"):
+        return "Not Readable"
+    if value is None:
+        return "Not Specified" if side == "target" else reason_text(config["missing"].get(setting, "not_supported"))
+    if isinstance(value, bool):
+        return "Enabled" if value else "Disabled"
+    if isinstance(value, list):
+        return ",".join(map(str, value)) if part is None else str(value[part])
+    return COMPUTE_MODES.get(value) or f"{value:g}"

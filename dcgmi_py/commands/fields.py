@@ -1,0 +1,77 @@
+from __future__ import annotations
+
+import argparse
+
+from dcgmi_py import Client, Refused
+from dcgmi_py.arguments import add_format, comma_list, require
+from dcgmi_py.exits import Exit, Failure
+from dcgmi_py.output import note, print_json
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from dcgmi_py.types import Field, Reading, Row
+
+CELL_WIDTH = 24
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-e", "--field-id", metavar="FIELDS", type=comma_list, help="only these, by id or name")
+    add("-s", "--search", metavar="TEXT", default="", help="only those with this in a name or the description")
+    add("-i", "--gpuid", metavar="GPUS", type=comma_list, help="only on these GPUs (default every attached one)")
+    add("-m", "--missing", action="store_true", help="only those that some GPU has no value for")
+    add("-l", "--list", action="store_true", help="describe the fields, and read none")
+    add_format(parser)
+
+
+def run(client: Client, arguments: argparse.Namespace) -> None:
+    require(not (arguments.list and (arguments.gpuid or arguments.missing)), "-i and -m do not go with -l")
+    fields = [client.field(name) for name in arguments.field_id] if arguments.field_id else client.fields()
+    text = arguments.search.lower()
+    fields = [f for f in fields if text in " ".join([f["name"], *f["older_names"], f["tag"], f["help"]]).lower()]
+    if not fields:
+        raise Failure(Exit.NO_DATA, f"no field matches {arguments.search!r}")
+    rows = [] if arguments.list else _read(client, arguments.gpuid, [field["id"] for field in fields])
+    readings = [{reading["field"]: reading for reading in row["readings"]} for row in rows]
+    if arguments.missing:
+        fields = [field for field in fields if any(each[field["id"]]["reason"] for each in readings)]
+    if arguments.format == "json":
+        shown = {field["id"] for field in fields}
+        print_json(
+            {
+                "fields": fields,
+                "rows": [{**r, "readings": [x for x in r["readings"] if x["field"] in shown]} for r in rows],
+            }
+        )
+        return
+    table = [["ID", "Name", "Unit", *([f"GPU {row['gpu']}" for row in rows] or ["Description"])]]
+    table += [_line(field, [each[field["id"]] for each in readings]) for field in fields]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    print("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in table))
+
+
+def _read(client: Client, gpus: list[str] | None, fields: list[int]) -> list[Row]:
+    if gpus:
+        return [client.readings(gpu, fields) for gpu in gpus]
+    rows = []
+    for gpu in client.gpus():
+        try:
+            rows.append(client.readings(gpu["id"], fields))
+        except Refused as refusal:
+            note(f"{refusal}.")
+    if not rows:
+        note("no GPU can be read, so the fields are only described.")
+    return rows
+
+
+def _line(field: Field, readings: list[Reading]) -> list[str]:
+    return [str(field["id"]), field["name"], field["unit"], *([_cell(each) for each in readings] or [field["help"]])]
+
+
+def _cell(reading: Reading) -> str:
+    value = reading["value"]
+    if value is None:
+        return f"({reading['reason']})"
+    text = f"{value:.6g}" if isinstance(value, float) else str(value)
+    text = text if len(text) <= CELL_WIDTH else f"{text[: CELL_WIDTH - 3]}..."
+    return text + " (injected)" * reading.get("injected", False)

@@ -1,0 +1,179 @@
+from __future__ import annotations
+
+import argparse
+import sys
+
+from dcgmi_py import Client
+from dcgmi_py.arguments import add_dcgmi_json, add_format, group_named, number, require
+from dcgmi_py.exits import Exit, Failure, exiting_with
+from dcgmi_py.output import Row, print_json, print_table, print_tree, timestamp, tree, wrapped
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from dcgmi_py.types import Health, Incident
+
+LETTERS = {
+    "p": ["pcie"],
+    "m": ["memory"],
+    "i": ["inforom"],
+    "t": ["thermal", "power"],
+    "n": ["nvlink"],
+    "d": ["driver"],
+}
+NAMES = {
+    "pcie": "PCIe",
+    "nvlink": "NVLINK",
+    "memory": "Memory",
+    "sm": "SM",
+    "inforom": "InfoROM",
+    "thermal": "Thermal",
+    "power": "Power",
+    "driver": "Driver",
+    "nvswitch_nonfatal": "NvSwitch NF",
+    "nvswitch_fatal": "NvSwitch F",
+    "connectx": "ConnectX",
+}
+VERDICT_EXITS = {"healthy": 0, "warning": 3, "failure": 4}  # Apart from every code that says the check itself failed.
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    action = parser.add_mutually_exclusive_group(required=True).add_argument
+    letters = "watch: a all, or p PCIe, m memory, i InfoROM, t thermal and power, n NVLink, d driver (default pm)"
+    action("-s", "--set", metavar="LETTERS", nargs="?", const="pm", help=letters)
+    action("-c", "--check", action="store_true", help="show the verdict and its incidents")
+    action("-f", "--fetch", action="store_true", help="show which systems are watched")
+    action("--clear", action="store_true", help="end the group's watch")
+    action("--incidents", action="store_true", help="list every incident with its id, evidence and rule")
+    action("--ack", metavar="INCIDENT", help="acknowledge an incident, by its id")
+    add = parser.add_argument
+    add("-g", "--group", metavar="ID", help="default all GPUs")
+    add("-u", "--update-interval", metavar="SECONDS", type=number, default=5, help="with -s (default 5)")
+    add("-m", "--max-keep-age", type=number, help=argparse.SUPPRESS)  # Nothing depends on a history.
+    add("--note", default="", help="with --ack: why, for the journal")
+    fail_on = "with -c: exit with 4 for a failure, and with `warning` also with 3 for a warning"
+    add("--fail-on", choices=["failure", "warning"], help=fail_on)
+    add_dcgmi_json(parser)
+    add_format(parser)
+
+
+def run(client: Client, arguments: argparse.Namespace) -> None:
+    require(arguments.check or not arguments.fail_on, "--fail-on goes with -c")
+    require(arguments.ack is not None or not arguments.note, "--note goes with --ack")
+    with exiting_with(unknown_group=Exit.GENERIC_ERROR, not_configured=Exit.GENERIC_ERROR):
+        group = group_named(arguments.group) or 0
+        if arguments.check:
+            _check(client.health(group), arguments)
+        elif arguments.fetch:
+            _fetch(client, group, arguments)
+        elif arguments.incidents:
+            _list(client.incidents(), arguments.format)
+        elif arguments.ack is not None:
+            incident = client.acknowledge(arguments.ack, arguments.note)
+            print(f"Incident {incident['id']} is acknowledged, until it clears or a new fault raises it again.")
+        else:
+            systems = [] if arguments.clear else _systems(arguments.set)
+            client.set_health_watch(group, systems, interval_s=arguments.update_interval)
+            print("Health monitor systems set successfully.")
+
+
+def _systems(letters: str) -> list[str]:
+    if letters == "a":
+        return ["all"]
+    if "x" in letters:
+        raise Failure(Exit.NOT_SUPPORTED, "-s x is not supported: ConnectX adapters are not monitored")
+    is_valid = letters and len(set(letters)) == len(letters) and set(letters) <= LETTERS.keys()
+    require(is_valid, f"-s takes a alone, or some of the letters {', '.join(LETTERS)}, each once, not {letters!r}")
+    return [system for letter in letters for system in LETTERS[letter]]
+
+
+def _fetch(client: Client, group: int, arguments: argparse.Namespace) -> None:
+    watch = client.health_watch(group)
+    if arguments.format == "json":
+        print_json(watch)
+        return
+    rows: list[Row] = [(name, ["On" if system in watch["systems"] else "Off"]) for system, name in NAMES.items()]
+    if arguments.json:
+        print_tree([], tree(rows))
+    else:
+        print("Health monitor systems report")
+        print_table(("System", "Watched"), [rows])
+
+
+def _check(report: Health, arguments: argparse.Namespace) -> None:
+    if arguments.format == "json":
+        print_json(report)
+    elif arguments.json:
+        print_tree(["Health Monitor Report"], _tree(report))
+    else:
+        print_table(("Health Monitor Report", ""), [_rows(report)])
+        for line in _remarks(report):
+            print(f"Note: {line}.")
+    if arguments.fail_on and VERDICT_EXITS[report["overall"]] >= VERDICT_EXITS[arguments.fail_on]:
+        sys.stdout.flush()
+        sys.exit(VERDICT_EXITS[report["overall"]])
+
+
+def _remarks(report: Health) -> list[str]:
+    remarks = [f"incident {incident['id']} is acknowledged, and does not count" for incident in report["acknowledged"]]
+    if not report["gpus"]:
+        remarks.append("the group has no attached GPU, so none was checked")
+    elif report["overall"] == "warning" and not report["incidents"]:
+        remarks.append("a GPU supports nothing that the watched systems look at, so it was not checked")
+    return remarks
+
+
+def _sorted(report: Health) -> dict[int | None, dict[str, list[Incident]]]:
+    """By GPU and then by the label of the system, the worst first."""
+    found: dict[int | None, dict[str, list[Incident]]] = {}
+    for incident in sorted(report["incidents"], key=lambda i: (i["gpu"] is not None, i["gpu"], i["severity"])):
+        label = "Driver" if incident["system"] == "driver" else f"{NAMES[incident['system']]} system"
+        found.setdefault(incident["gpu"], {}).setdefault(label, []).append(incident)
+    return found
+
+
+def _worst(systems: dict[str, list[Incident]]) -> str:
+    return next(iter(systems.values()))[0]["severity"].title()
+
+
+def _text(incident: Incident) -> str:
+    return f"{incident['message']}. {incident['action']}. [{incident['id']}]"
+
+
+def _rows(report: Health) -> list[Row]:
+    rows: list[Row] = [("Overall Health", [report["overall"].title()])]
+    for gpu, systems in _sorted(report).items():
+        if gpu is not None and ("GPU", []) not in rows:
+            rows.append(("GPU", []))
+        rows += [("Node" if gpu is None else f"-> {gpu}", [_worst(systems)]), ("   -> Errors", [])]
+        for label, found in systems.items():
+            lines = [line for incident in found for line in wrapped(_text(incident))]
+            rows.append((f"      -> {label}", [found[0]["severity"].title(), *lines]))
+    return rows
+
+
+def _tree(report: Health) -> dict[str, object]:
+    entities = {}
+    for gpu, systems in _sorted(report).items():
+        rows = [(label, [found[0]["severity"].title(), *map(_text, found)]) for label, found in systems.items()]
+        entities[gpu] = {"value": _worst(systems), "children": {"Errors": {"children": tree(rows)}}}
+    body: dict[str, object] = {"Overall Health": {"value": report["overall"].title()}}
+    if None in entities:
+        body["Node"] = entities.pop(None)
+    return body | ({"GPU": {"children": {str(gpu): found for gpu, found in entities.items()}}} if entities else {})
+
+
+def _list(incidents: list[Incident], format: str) -> None:
+    if format == "json":
+        print_json(incidents)
+    elif not incidents:
+        print("No incident is known. Only watched systems are checked.")
+    for incident in incidents if format == "text" else ():
+        rows = {"Severity": incident["severity"].title(), "Since": timestamp(incident["since"])}
+        rows |= {
+            "What": incident["message"],
+            "Evidence": ", ".join(f"{k}={v}" for k, v in incident["evidence"].items()),
+        }
+        rows |= {"What to do": incident["action"], "Clears": incident["clears"]}
+        if given := incident["acknowledged"]:
+            rows["Acknowledged"] = f"{timestamp(given['time'])} {given['note']}"
+        print_table(("Incident", incident["id"]), [[(label, wrapped(text)) for label, text in rows.items()]])

@@ -1,0 +1,155 @@
+from __future__ import annotations
+
+import argparse
+import json
+import re
+import time
+from contextlib import closing
+
+from dcgmi_py import Client
+from dcgmi_py.arguments import add_dcgmi_json, add_format, add_group, number, require
+from dcgmi_py.exits import Exit, Failure, exiting_with
+from dcgmi_py.output import Row, note, note_simulation, print_json, print_table, print_tree, tree
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from dcgmi_py.types import Action, Policy, Threshold
+
+# Each has its flags, its operand if it is a limit, and its label.
+CONDITIONS = {
+    "double_bit_ecc": ("-e", "--eccerrors", None, "Double-bit ECC errors"),
+    "pcie_replays": ("-p", "--pcierrors", None, "PCI errors and replays"),
+    "max_retired_pages": ("-M", "--maxpages", "PAGES", "Max retired pages threshold"),
+    "max_temperature_c": ("-T", "--maxtemp", "CELSIUS", "Max temperature threshold"),
+    "max_power_w": ("-P", "--maxpower", "WATTS", "Max power threshold"),
+    "nvlink_errors": ("-n", "--nvlinkerrors", None, "NVLink Errors"),
+    "xid": ("-x", "--xiderrors", None, "XID error detected."),
+}
+VALUE_LABELS = {
+    "double_bit_ecc": "DBE error count",
+    "pcie_replays": "PCIe replay count",
+    "max_temperature_c": "Temperature",
+    "max_power_w": "Power",
+    "nvlink_errors": "NVLink Counter value",
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    action = parser.add_mutually_exclusive_group(required=True).add_argument
+    action("--set", metavar="0,0", nargs="?", const="0,0", help="replace the group's policy; 0,0 is as in dcgmi")
+    action("--get", action="store_true", help="show the policy")
+    action("--reg", action="store_true", help="print violations, their ends and their actions as they happen")
+    action("--clear", action="store_true", help="remove the policy")
+    add_group(parser)
+    add = parser.add_argument
+    for name, (short, long, operand, label) in CONDITIONS.items():
+        kind: dict[str, Any] = {"metavar": operand, "type": number} if operand else {"action": "store_true"}
+        add(short, long, dest=name, default=None, help=label.rstrip("."), **kind)
+    threshold = "on any numeric field, as in '252>70000' or 'DCGM_FI_DEV_PCIE_LINK_WIDTH<16'; may repeat"
+    add("--threshold", metavar="RULE", type=_threshold, action="append", default=[], help=threshold)
+    add("--webhook", metavar="URL", action="append", default=[], help="post each violation and its end there")
+    add("--program", metavar="NAME", action="append", default=[], help="run this from the engine's --actions-dir")
+    add("--clear-after", metavar="SECONDS", type=number, default=5, help="how long it must be over (default 5)")
+    add("-v", "--verbose", action="store_true", help="with --get: one table for each GPU")
+    add_dcgmi_json(parser)
+    add_format(parser)
+
+
+def run(client: Client, arguments: argparse.Namespace) -> None:
+    conditions: Any = {name: getattr(arguments, name) for name in CONDITIONS if getattr(arguments, name) is not None}
+    conditions |= {"thresholds": arguments.threshold} if arguments.threshold else {}
+    actions: list[Action] = [{"type": "webhook", "url": url} for url in arguments.webhook]
+    actions += [{"type": "program", "name": name} for name in arguments.program]
+    # dcgmi takes conditions beside --reg, to no effect.
+    require(
+        arguments.set is not None or not (actions or (conditions and not arguments.reg)),
+        "conditions and actions go with --set",
+    )
+    with exiting_with(detached=Exit.NOT_CONFIGURED):
+        if arguments.reg:
+            _listen(client, arguments)
+        elif arguments.get:
+            _show(client, client.policy(arguments.group), arguments)
+        elif arguments.clear:
+            client.delete_policy(arguments.group)
+            print("Policy successfully set.")
+        else:
+            _require_no_reset(arguments.set)
+            require(conditions, "--set needs a condition, such as -T 85 or -x")
+            policy = client.set_policy(arguments.group, conditions, actions, clear_after_s=arguments.clear_after)
+            print(json.dumps(policy, indent=2) if arguments.format == "json" else "Policy successfully set.")
+            _note_unarmed(policy)
+
+
+def _threshold(text: str) -> Threshold:
+    if not (match := re.fullmatch(r"\s*(\w+)\s*([<>])([^<>]+)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not FIELD>NUMBER or FIELD<NUMBER, in quotes")
+    field, limit = match[1], number(match[3])
+    return {"field": field, "above": limit} if match[2] == ">" else {"field": field, "below": limit}
+
+
+def _require_no_reset(text: str) -> None:
+    require(re.fullmatch("[01],[0-3]", text), f"--set takes ACTION,VALIDATION as in 0,0, not {text!r}")
+    if text != "0,0":
+        raise Failure(
+            Exit.NOT_SUPPORTED, "a reset or a validation cannot be an action: give 0,0, and --webhook or --program"
+        )
+
+
+def _note_unarmed(policy: Policy) -> None:
+    for each in policy["unarmed"]:
+        note(f"{each['condition']} cannot fire on GPU {each['gpu']}: {each['reason'].replace('_', ' ')}.")
+
+
+def _show(client: Client, policy: Policy, arguments: argparse.Namespace) -> None:
+    if arguments.format == "json":
+        print_json(policy)
+        return
+    given: Any = policy["conditions"]
+    conditions = [
+        f"{label} - {given[name]:g}" if operand else label
+        for name, (_, _, operand, label) in CONDITIONS.items()
+        if name in given
+    ]
+    for each in given.get("thresholds", ()):
+        limit = f"> {each['above']:.15g}" if each["below"] is None else f"< {each['below']:.15g}"
+        conditions.append(f"{client.field(each['field'])['name']} {limit}")
+    actions = [f"{a['type'].title()} {a.get('name') or a.get('url') or '(needs the token)'}" for a in policy["actions"]]
+    rows: list[Row] = [("Violation conditions", conditions or ["None"]), ("Isolation mode", ["Manual"])]
+    rows += [("Action on violation", actions or ["None"]), ("Validation after action", ["None"])]
+    rows += [("Validation failure action", ["None"])]
+    name = client.group(arguments.group)["name"]
+    if not arguments.json:
+        print("Policy information")
+    for title in [f"GPU ID: {gpu}" for gpu in policy["gpus"] if arguments.verbose] or [name]:
+        if arguments.json:
+            print_tree(["Policy Information", title], tree(rows))
+        else:
+            print_table(("Policy Information", title), [rows])
+    _note_unarmed(policy)
+
+
+def _listen(client: Client, arguments: argparse.Namespace) -> None:
+    """Group 0 hears every policy. Another group hears its own, and any that fires on one of its GPUs."""
+    group, past = client.group(arguments.group), client.events()
+    if not (client.policy(group["id"])["conditions"] or client.policy(0)["conditions"]):
+        note(f"group {group['id']} has no policy.")
+    note_simulation(client)
+    if arguments.format == "text":
+        print("Listening for violations.", flush=True)
+    with closing(client.stream_events(since=past[-1]["seq"])) as events:
+        for event in events:
+            is_its = group["id"] in (0, event["data"].get("group")) or f"gpu:{event['gpu']}" in group["entities"]
+            if not event["kind"].startswith("policy_") or not is_its:
+                continue
+            lines = [f"Timestamp: {time.ctime(event['time'])}", f"{event['message']}."]
+            if event["kind"] == "policy_violation":
+                condition, value = str(event["data"]["condition"]), event["data"]["value"]
+                lines.append(
+                    f"XID error {value} detected."
+                    if condition == "xid"
+                    else f"{VALUE_LABELS.get(condition, 'Value')}: {value}"
+                )
+            print(json.dumps(event) if arguments.format == "json" else "\n".join(lines), flush=True)

@@ -1,0 +1,211 @@
+from __future__ import annotations
+
+import argparse
+import time
+
+from dcgmi_py import Client
+from dcgmi_py.arguments import add_format, add_group, number, whole_number
+from dcgmi_py.exits import Exit, exiting_with
+from dcgmi_py.output import Row, counted, print_columns, print_json, print_table, reason_text, timestamp
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from dcgmi_py.types import Figures, Job, JobEntry, JobGpu
+
+# Each has its label, and what its unit is divided by.
+GAUGES = {
+    "power_w": ("Power Usage (Watts)", 1),
+    "sm_clock_mhz": ("SM Clock (MHz)", 1),
+    "memory_clock_mhz": ("Memory Clock (MHz)", 1),
+    "sm_percent": ("SM Utilization (%)", 1),
+    "memory_percent": ("Memory Utilization (%)", 1),
+    "pcie_rx_bytes_s": ("PCIe Rx Bandwidth (megabytes)", 1e6),
+    "pcie_tx_bytes_s": ("PCIe Tx Bandwidth (megabytes)", 1e6),
+}
+ERRORS = {
+    "single_bit_ecc": "Single Bit ECC Errors",
+    "double_bit_ecc": "Double Bit ECC Errors",
+    "pcie_replays": "PCIe Replay Warnings",
+}
+THROTTLES = {
+    "power": "Due to - Power (%)",
+    "thermal": "       - Thermal (%)",
+    "reliability": "       - Reliability (%)",
+    "board_limit": "       - Board Limit (%)",
+    "low_util": "       - Low Utilization (%)",
+    "sync_boost": "       - Sync Boost (%)",
+}
+SYSTEMS = {"pcie": "PCIE", "nvlink": "NVLink", "memory": "Mem", "inforom": "InfoRom"}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    action = parser.add_mutually_exclusive_group(required=True).add_argument
+    action("-s", "--jstart", metavar="JOB", help="start recording a job on the group's GPUs")
+    action("-x", "--jstop", metavar="JOB", help="stop recording it")
+    action("-j", "--job", metavar="JOB", help="print its report, also while it runs")
+    action("-r", "--jremove", metavar="JOB", help="forget it")
+    action("-a", "--jremoveall", action="store_true", help="forget every job")
+    action("-l", "--list", action="store_true", help="list the jobs")
+    action("-e", "--enable", action="store_true", help="record each process on the group's GPUs; jobs need no -e")
+    action("-d", "--disable", action="store_true", help="stop recording processes")
+    action("-p", "--pid", type=whole_number, help="print the report of a process")
+    add_group(parser)
+    add = parser.add_argument
+    add("-v", "--verbose", action="store_true", help="one table for each GPU")
+    add("-u", "--update-interval", metavar="MS", type=number, default=1000, help="with -e (default and least 1000)")
+    add("-m", "--max-keep-age", type=number, help=argparse.SUPPRESS)  # No report depends on a history.
+    add_format(parser)
+
+
+def run(client: Client, arguments: argparse.Namespace) -> None:
+    with exiting_with(duplicate=Exit.DUPLICATE_KEY):
+        if arguments.job is not None:
+            _report(
+                client.job(arguments.job), f"Successfully retrieved statistics for job: {arguments.job}.", arguments
+            )
+        elif arguments.pid is not None:
+            found = client.process(arguments.pid)
+            title = f"Successfully retrieved process info for PID: {arguments.pid}."
+            _report(found, f"{title} Process ran on {counted(len(found['gpus']), 'GPU')}.", arguments)
+        elif arguments.list:
+            _list(client.jobs(), arguments.format)
+        else:
+            print(_change(client, arguments))
+
+
+def _change(client: Client, arguments: argparse.Namespace) -> str:
+    if arguments.jstart is not None:
+        return f"Successfully started recording stats for {client.start_job(arguments.jstart, arguments.group)['id']}"
+    if arguments.jstop is not None:
+        return f"Successfully stopped recording stats for {client.stop_job(arguments.jstop)['id']}"
+    if arguments.jremove is not None:
+        client.delete_job(arguments.jremove)
+        return f"Successfully removed job {arguments.jremove}"
+    if arguments.jremoveall:
+        client.delete_jobs()
+        return "Successfully removed all jobs."
+    if arguments.disable:
+        client.unwatch_processes(arguments.group)
+        return "Successfully stopped process watches."
+    interval_s = arguments.update_interval / 1000
+    client.watch_processes(arguments.group, interval_s=1 if 0 < interval_s < 1 else interval_s)  # Scripts ask for less.
+    return "Successfully started process watches."
+
+
+def _list(jobs: list[JobEntry], format: str) -> None:
+    if format == "json":
+        print_json(jobs)
+        return
+    rows = [
+        (
+            j["id"],
+            str(j["group"]),
+            str(len(j["uuids"])),
+            timestamp(j["start"]),
+            timestamp(j["end"]) if j["end"] else "running",
+        )
+        for j in jobs
+    ]
+    print_columns([("Job", "Group", "GPUs", "Start", "End"), *rows])
+
+
+def _report(job: Job, title: str, arguments: argparse.Namespace) -> None:
+    if arguments.format == "json":
+        print_json(job)
+        return
+    print(title)
+    tables = [(_name(gpu), gpu["figures"], [gpu]) for gpu in job["gpus"] if arguments.verbose]
+    for heading, figures, gpus in tables or [("Summary", job["summary"], job["gpus"])]:
+        sections = {
+            "Execution Stats": _execution(job, figures, gpus),
+            "Performance Stats": _performance(figures, gpus, arguments.pid),
+            "Event Stats": _events(job, figures, gpus),
+            "Slowdown Stats": [
+                _row(figures, label, f"throttled_percent.{name}", figures["throttled_percent"][name])
+                for name, label in THROTTLES.items()
+            ],
+            "Process Utilization": _processes(gpus),
+            "Overall Health": _health(figures),
+        }
+        print_table((heading, ""), [[(f"-----  {name}  -----", []), *rows] for name, rows in sections.items()])
+
+
+def _name(gpu: JobGpu) -> str:
+    return gpu["uuid"] if gpu["gpu"] is None else f"GPU ID: {gpu['gpu']}"
+
+
+def _amount(value: float | None) -> str:
+    return "N/A" if value is None else f"{value:.1f}".removesuffix(".0")
+
+
+def _row(figures: Figures, label: str, name: str, value: float | str | None) -> Row:
+    reason = figures["missing"].get(name)
+    if value is None:
+        return label, [reason_text(reason)]
+    return label, [
+        value if isinstance(value, str) else _amount(value),
+        *[f"(some GPUs: {reason_text(reason)})"] * bool(reason),
+    ]
+
+
+def _execution(job: Job, figures: Figures, gpus: list[JobGpu]) -> list[Row]:
+    gaps = [
+        f"{_name(gpu)}: {gap['end'] - gap['start']:.1f} s from {time.ctime(gap['start'])} ({gap['reason']})"
+        for gpu in gpus
+        for gap in gpu["gaps"]
+    ]
+    count = figures["process_count"]
+    return [
+        ("Start Time", [time.ctime(job["start"])]),
+        ("End Time", [time.ctime(job["end"]) if job["end"] else "Still Running"]),
+        ("Total Execution Time (sec)", [f"{job['duration_s']:.2f}"]),
+        _row(
+            figures, "No. of Processes", "process_count", f"more than {count}" if figures["more_processes"] else count
+        ),
+        ("Not Recorded", [f"up to {max(gpu['gap_s'] for gpu in gpus):.1f} s on a GPU", *gaps] if gaps else ["None"]),
+    ]
+
+
+def _performance(figures: Figures, gpus: list[JobGpu], pid: int | None) -> list[Row]:
+    used = figures["gauges"]["memory_used_mib"]
+    peak = None if not used or used["max"] is None else used["max"] * 2**20
+    if pid is not None:
+        own = [each["max_memory_bytes"] for gpu in gpus for each in gpu["processes"] or () if each["pid"] == pid]
+        peak = max((size for size in own if size is not None), default=None)
+    rows = [_row(figures, "Energy Consumed (Joules)", "energy_j", figures["energy_j"])]
+    rows.append(_row(figures, "Max GPU Memory Used (bytes)", "memory_used_mib", peak))
+    for name, (label, divisor) in GAUGES.items():
+        found = figures["gauges"][name]
+        parts = {"Avg": found["mean"], "Max": found["max"], "Min": found["min"]} if found else {}
+        text = ", ".join(f"{word}: {_amount(value and value / divisor)}" for word, value in parts.items())
+        rows.append(_row(figures, label, name, text or None))
+    return rows
+
+
+def _events(job: Job, figures: Figures, gpus: list[JobGpu]) -> list[Row]:
+    rows = [_row(figures, label, name, figures["errors"][name]) for name, label in ERRORS.items()]
+    rows.append(("Critical XID Errors", [str(sum(figures["xids"].values()))]))
+    xids = sorted((round(xid["time"] - job["start"]), xid["xid"]) for gpu in gpus for xid in gpu["first_xids"])
+    times = [f"{s // 3600}:{s // 60 % 60:02}:{s % 60:02} XID {code}" for s, code in xids]
+    return [*rows, ("XID (Hr:Min:Sec since start)", times)] if times else rows
+
+
+def _processes(gpus: list[JobGpu]) -> list[Row]:
+    rows: list[Row] = []
+    for gpu in gpus:
+        if gpu["processes"] is None:
+            return [("PID", ["needs the token"])]
+        for process in gpu["processes"]:
+            rows += [("PID", [f"{process['pid']}" + f" ({_name(gpu)})" * (len(gpus) > 1)])]
+            rows += [("    Avg SM Utilization (%)", [_amount(process["sm_percent"])])]
+            rows += [("    Avg Memory Utilization (%)", [_amount(process["memory_percent"])])]
+    return rows
+
+
+def _health(figures: Figures) -> list[Row]:
+    found = figures["health"] or {}
+    verdict = None if figures["health"] is None else min(found.values(), default="healthy").title()
+    systems = [
+        (f"{SYSTEMS.get(system, system.title())} Health", [severity.title()]) for system, severity in found.items()
+    ]
+    return [_row(figures, "Overall Health", "health", verdict), *systems]

@@ -1,0 +1,87 @@
+from __future__ import annotations
+
+import argparse
+from itertools import groupby
+
+from dcgmi_py import Client
+from dcgmi_py.arguments import add_dcgmi_json, add_format, require, whole_number
+from dcgmi_py.exits import Exit, Failure
+from dcgmi_py.output import Row, counted, print_json, print_table, print_tree, tree
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from dcgmi_py.types import GroupTopology, Peer, Topology
+
+PATHS = {
+    "board": "an on-board PCIe switch",
+    "single": "a single PCIe switch",
+    "multiple": "multiple PCIe switches",
+    "hostbridge": "a PCIe host bridge",
+    "cpu": "a CPU-level link",
+    "system": "a CPU-level link, between two CPUs",
+}
+UNKNOWN = "Unknown"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--gpuid", metavar="GPU", help="the paths from one GPU")
+    add("-g", "--group", metavar="ID", type=whole_number, help="a summary of a group (default all GPUs)")
+    add("--select", metavar="N", type=whole_number, help="print the ids of the group's N closest healthy GPUs")
+    add_dcgmi_json(parser)
+    add_format(parser)
+
+
+def run(client: Client, arguments: argparse.Namespace) -> None:
+    require(arguments.gpuid is None or (arguments.group, arguments.select) == (None, None), "--gpuid goes alone")
+    group = arguments.group or 0
+    if arguments.select is not None:
+        chosen = client.select(arguments.select, group=group)
+        if arguments.format == "json":
+            print_json(chosen)
+        else:
+            print(",".join(map(str, chosen["gpus"])))
+    elif arguments.gpuid is None:
+        summary = client.group_topology(group)
+        if not summary["gpus"]:
+            raise Failure(Exit.NO_DATA, f"no GPU of group {group} answers: see `dcgmi_py discovery -l -a`")
+        _print(summary, client.group(group)["name"], _group_rows(summary), arguments)
+    elif (gpu := client.gpu(arguments.gpuid))["state"] == "detached":
+        raise Failure(Exit.GPU_IS_LOST, f"GPU {gpu['id']} is detached ({gpu['reason']}), and has no peers")
+    else:
+        found = client.topology(gpu["id"])
+        peers = [(f"To GPU {peer['gpu']}", _ways(peer)) for peer in found["peers"]]
+        _print(found, f"GPU ID: {gpu['id']}", [("CPU Core Affinity", [_ranges(found["cpus"])]), *peers], arguments)
+
+
+def _print(found: Topology | GroupTopology, title: str, rows: list[Row], arguments: argparse.Namespace) -> None:
+    if arguments.format == "json":
+        print_json(found)
+    elif arguments.json:
+        print_tree(["Topology Information", title], tree(rows))
+    else:
+        print_table(("Topology Information", title), [rows])
+
+
+def _group_rows(summary: GroupTopology) -> list[Row]:
+    return [
+        ("CPU Core Affinity", [_ranges(summary["cpus"])]),
+        ("NUMA Optimal", [UNKNOWN if summary["numa_optimal"] is None else str(summary["numa_optimal"])]),
+        ("Worst Path", ["None" if len(summary["gpus"]) == 1 else _path(summary["worst_path"])]),
+    ]
+
+
+def _path(path: str | None) -> str:
+    return f"Connected via {PATHS[path]}" if path else UNKNOWN
+
+
+def _ways(peer: Peer) -> list[str]:
+    links = peer["nvlinks"]
+    if not links:
+        return [_path(peer["path"]), *["NVLinks could not be read"] * (links is None)]
+    return [_path(peer["path"]), f"Connected via {counted(len(links), 'NVLINK')} (Links: {_ranges(links)})"]
+
+
+def _ranges(numbers: list[int] | None) -> str:
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers or ()), lambda item: item[1] - item[0])]
+    return ", ".join(f"{run[0]} - {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or UNKNOWN

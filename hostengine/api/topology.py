@@ -1,0 +1,42 @@
+"""Routes for topology, NVLinks and the choice of GPUs."""
+
+from typing import Annotated, Literal
+
+from fastapi import APIRouter
+from pydantic import Field
+
+from dcgmi_py import types
+from hostengine.api.inputs import CHANGE, Body, TheEngine, TheGpu, TheModules
+from hostengine.core import limits
+from hostengine.core.definitions import ALL_GPUS
+from hostengine.modules import topology
+
+router = APIRouter(tags=["topology"])
+
+
+class NewSelection(Body):
+    count: Annotated[int, Field(ge=1, le=limits.LIST_LENGTH)]
+    by: Literal["topology", "load"] = "topology"
+    group: int = ALL_GPUS
+
+
+@router.get("/gpus/{gpu}/topology")
+async def get_topology(engine: TheEngine, gpu: TheGpu) -> types.Topology:
+    """A detached GPU has no peers, and only a GPU that answers is one."""
+    return await topology.of_gpu(engine, gpu)
+
+
+@router.get("/groups/{group}/topology")
+async def get_group_topology(engine: TheEngine, group: int) -> types.GroupTopology:
+    return await topology.of_group(engine, group)
+
+
+@router.get("/gpus/{gpu}/nvlinks")
+async def get_nvlinks(engine: TheEngine, gpu: TheGpu) -> types.NvLinks:
+    return await topology.nvlinks(engine, gpu)
+
+
+@router.post("/selections", **CHANGE)
+async def select(engine: TheEngine, modules: TheModules, body: NewSelection) -> types.Selection:
+    """Chooses among a group's whole GPUs that answer and have no health failure. It reserves nothing."""
+    return await topology.select(engine, body.group, body.count, body.by, modules.fitness)

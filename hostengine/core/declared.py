@@ -1,0 +1,123 @@
+"""What the modules store, as parts of the definitions. GPUs go by UUID, and times are Unix seconds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class HealthWatch:
+    systems: tuple[str, ...]
+    interval_s: float
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One occurrence of a fault that must outlast the engine: to stay raised, or to be recognised when it returns."""
+
+    uuid: str
+    rule: str
+    severity: str
+    stay: str | None  # The boot and the binding in which it is open. None once it is over.
+    since: float
+    last: float
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class Acknowledgement:
+    mark: str  # How bad the incident was. With another mark it is a new one.
+    time: float
+    note: str
+
+
+@dataclass(frozen=True)
+class Condition:
+    name: str
+    fields: tuple[int, ...]  # With a limit, their sum is held against it. With none, any rise violates.
+    above: float | None = None
+    below: float | None = None
+
+
+@dataclass(frozen=True)
+class Action:
+    type: str
+    target: str  # A webhook's URL, or a program's name.
+
+
+@dataclass(frozen=True)
+class Policy:
+    conditions: tuple[Condition, ...]
+    actions: tuple[Action, ...]
+    clear_after_s: float
+
+
+@dataclass(frozen=True)
+class Episode:
+    group: int
+    uuid: str
+    condition: Condition
+    xid: int | None = None
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A gauge over time."""
+
+    low: float
+    high: float
+    area: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Increase:
+    """A counter over time."""
+
+    total: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Gap:
+    start: float
+    end: float
+    reason: str
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What one process took of one GPU."""
+
+    first_seen: float
+    last_seen: float
+    max_memory_bytes: int | None = None
+    sm_percent: Spread | None = None
+    memory_percent: Spread | None = None
+
+
+@dataclass
+class Tally:
+    """One GPU during one job, in a size that does not depend on its length. Only a copy is ever stored."""
+
+    seen_until: float
+    spreads: dict[int, Spread] = field(default_factory=dict)  # By field, as are the next two.
+    increases: dict[int, Increase] = field(default_factory=dict)
+    missing: dict[int, str] = field(default_factory=dict)
+    xids: dict[int, int] = field(default_factory=dict)  # How many, by code.
+    first_xids: list[tuple[float, int]] = field(default_factory=list)
+    processes: dict[int, Usage] = field(default_factory=dict)
+    has_seen_processes: bool = False  # Their list could be read, even if it was empty.
+    has_more_processes: bool = False
+    gaps: list[Gap] = field(default_factory=list)
+    gap_s: float = 0
+    health: dict[str, str] | None = None  # The worst severity of each system. None if health was never watched.
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    group: int
+    start: float
+    end: float | None = None
+    pid: int | None = None  # Set if this is the record of one process.
+    tallies: Mapping[str, Tally] = field(default_factory=dict)

@@ -1,0 +1,90 @@
+"""MIG instances, and their ids."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain, count
+
+from hostengine.core.fields import Missing, Value, find_field
+from hostengine.core.host import Binding
+from hostengine.core.inventory import Gpu
+from hostengine.core.records import Layout
+from hostengine.core.states import Notice
+
+GPU_INSTANCE, COMPUTE_INSTANCE = "instance", "compute_instance"
+SPARE_IDS = 1000  # Far from those that other GPUs' instances will want.
+
+_NAME, _UUID, _VISIBLE_DEVICES = (find_field(number).id for number in (50, 54, 68))
+
+
+@dataclass(frozen=True)
+class Instance:
+    kind: str
+    id: int
+    gpu: Gpu
+    member: str  # What groups know it by.
+    binding: Binding  # Where its own values are cached. A compute instance has those of its GPU instance.
+    nvml_ids: tuple[int, ...]  # Of the GPU instance, and then of the compute instance.
+    profile: str
+    uuid: str | None = None  # Only a compute instance has one.
+    parent: "Instance | None" = field(default=None, compare=False)
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind}:{self.id}"
+
+    @property
+    def facts(self) -> dict[int, Value]:
+        uuid = self.uuid or Missing.NOT_SUPPORTED
+        return {_NAME: self.profile, _UUID: uuid, _VISIBLE_DEVICES: uuid}
+
+
+Entity = Gpu | Instance
+
+
+def gpu_of(entity: Entity) -> Gpu:
+    return entity.gpu if isinstance(entity, Instance) else entity
+
+
+def uuid_in(member: str) -> str:
+    """The UUID of a group's member, or of the GPU that it is an instance of."""
+    return member.partition("/")[0]
+
+
+class Instances:
+    """An id stays with its instance while the engine runs, also when that is destroyed and made again."""
+
+    def __init__(self, notices: list[Notice]) -> None:
+        self.layouts: dict[Gpu, Layout] = {}  # Of the attached GPUs whose layout has been read.
+        self.of: dict[Gpu, list[Instance]] = {}  # Each GPU instance, followed by its compute instances.
+        self.ids: dict[str, dict[str, int]] = {GPU_INSTANCE: {}, COMPUTE_INSTANCE: {}}  # By kind and member.
+        self._notices = notices
+
+    def __iter__(self) -> Iterator[Instance]:
+        return chain.from_iterable(self.of.values())
+
+    def update(self, layouts: Mapping[Gpu, Layout]) -> None:
+        for gpu, layout in layouts.items():
+            if (before := self.layouts.get(gpu, layout)) != layout:
+                old, new = (" ".join(part.profile for part in each.slices) or "none" for each in (before, layout))
+                self._notices.append(gpu.notice("mig_changed", f"has new MIG instances: {new} (before: {old})"))
+        self.layouts = dict(layouts)
+        self.of = {gpu: list(self._expand(gpu, layout)) for gpu, layout in layouts.items()}
+
+    def _expand(self, gpu: Gpu, layout: Layout) -> Iterator[Instance]:
+        first = gpu.id * layout.capacity  # As DCGM numbers them.
+        compute_ids = count(first)
+        for wanted, part in enumerate(layout.slices, first):
+            member, binding = f"{gpu.uuid}/{part.key}", gpu.binding._replace(instance=part.key)
+            number = self._id(GPU_INSTANCE, member, wanted)
+            yield (parent := Instance(GPU_INSTANCE, number, gpu, member, binding, (part.nvml_id,), part.profile))
+            for nvml_id, profile, uuid, _ in part.compute:
+                inner, ids = f"{member}/{nvml_id}:{profile}", (part.nvml_id, nvml_id)
+                number = self._id(COMPUTE_INSTANCE, inner, next(compute_ids))
+                yield Instance(COMPUTE_INSTANCE, number, gpu, inner, binding, ids, profile, uuid, parent)
+
+    def _id(self, kind: str, member: str, wanted: int) -> int:
+        ids = self.ids[kind]
+        if member not in ids:
+            taken = set(ids.values())
+            ids[member] = next(number for number in chain([wanted], count(SPARE_IDS)) if number not in taken)
+        return ids[member]

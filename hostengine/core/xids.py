@@ -1,0 +1,87 @@
+"""What an XID means, and the count of those that were raised."""
+
+import csv
+import pkgutil
+from collections import Counter, deque
+from collections.abc import Container
+from typing import NamedTuple
+
+from hostengine.core.cache import Cache
+from hostengine.core.fields import XID
+from hostengine.core.inventory import Gpu, Inventory
+from hostengine.core.states import Detail, Notice
+
+TWIN_S = 10  # The longest that NVML and the kernel log are taken to be apart.
+ID_WAIT_S = 120  # For a card to get its id.
+BACKLOG = 10_000
+
+
+class Meaning(NamedTuple):
+    name: str
+    severity: str  # application, warning or failure.
+    system: str
+    advice: str
+
+
+class Sighting(NamedTuple):
+    bus_id: str
+    time: float
+    code: int
+    source: str  # nvml, kernel_log or injected.
+    instance: int | None = None  # NVML's id of the GPU instance.
+    is_fatal: bool = False  # The log's line says so.
+
+
+_TABLE = (pkgutil.get_data(__package__, "xids.csv") or b"").decode().splitlines()
+MEANINGS = {int(code): Meaning(*rest) for codes, *rest in csv.reader(_TABLE[1:]) for code in codes.split()}
+_UNKNOWN = Meaning(
+    "Unlisted fault", "warning", "driver", "Read the kernel log, and look it up in NVIDIA's XID catalogue"
+)
+
+
+def meaning(code: int, is_fatal: bool = False) -> Meaning:
+    found = MEANINGS.get(code, _UNKNOWN)
+    return found._replace(severity="failure" if is_fatal else "warning") if found.severity == "as_logged" else found
+
+
+def xid_notice(gpu: Gpu | None, sighting: Sighting, now: float) -> Notice:
+    name, severity, _, advice = meaning(sighting.code, sighting.is_fatal)
+    is_injected = sighting.source == "injected"
+    text = f"raised XID {sighting.code}{' (injected)' * is_injected}: {name}"
+    data: dict[str, Detail] = {"xid": sighting.code, "name": name, "severity": severity, "advice": advice}
+    data |= {"source": sighting.source, "injected": is_injected, "age_s": round(max(0, now - sighting.time), 3)}
+    data |= {"pci_bus_id": sighting.bus_id, "gpu_instance": sighting.instance}
+    return gpu.notice("xid", text, **data) if gpu else Notice("xid", f"the card at {sighting.bus_id} {text}", data=data)
+
+
+class Xids:
+    def __init__(self, inventory: Inventory, cache: Cache, notices: list[Notice]) -> None:
+        self.counts: Counter[tuple[Gpu, int]] = Counter()
+        self.waiting: deque[tuple[Sighting, float]] = deque(maxlen=BACKLOG)  # With when each was heard.
+        self._inventory, self._cache, self._notices = inventory, cache, notices
+        self._unmatched: dict[tuple[str, int, str], deque[float]] = {}
+
+    def hear(self, sighting: Sighting, now: float) -> None:
+        """Neither source has every XID, and they share no number. So a sighting cancels one from the other source."""
+        bus_id, time, code, source, *_ = sighting
+        others = self._unmatched.get((bus_id, code, "kernel_log" if source == "nvml" else "nvml"))
+        while others and others[0] < time - TWIN_S:
+            others.popleft()
+        if others and others[0] <= time + TWIN_S:
+            others.popleft()
+        else:
+            self._unmatched.setdefault((bus_id, code, source), deque(maxlen=BACKLOG)).append(time)
+            self.waiting.append((sighting, now))
+
+    def count(self, attaching: Container[str], now: float) -> None:
+        """An XID from a card that is about to attach waits for that."""
+        for _ in range(len(self.waiting)):
+            sighting, heard_at = self.waiting.popleft()
+            gpu = self._inventory.in_slot(sighting.bus_id)
+            if not (gpu and gpu.is_attached) and sighting.bus_id in attaching and now - heard_at < ID_WAIT_S:
+                self.waiting.append((sighting, heard_at))
+                continue
+            if gpu:
+                self.counts[gpu, sighting.code] += 1
+                self._cache.record(gpu.binding, now, {XID.id: XID.convert(sighting.code)})
+            self._notices.append(xid_notice(gpu, sighting, now))

@@ -1,0 +1,49 @@
+"""Sources in the field table that place a GPU in a multi-node NVLink system."""
+
+from ctypes import byref
+from typing import Any
+
+import pynvml
+
+from hostengine.core.fields import Missing, Value
+from hostengine.driver.device import attempt
+
+DONE, FAILED, UNKNOWN = 3, 4, 5  # DCGM's states. The lower ones are NVML's own.
+NVML_ERROR = -8
+_DCGM_STATUS = {
+    pynvml.NVML_SUCCESS: 0,
+    pynvml.NVML_ERROR_INVALID_ARGUMENT: -1,
+    pynvml.NVML_ERROR_NOT_SUPPORTED: -6,
+    pynvml.NVML_ERROR_TIMEOUT: -11,
+    pynvml.NVML_ERROR_NOT_FOUND: -14,
+    pynvml.NVML_ERROR_NO_PERMISSION: -17,
+    pynvml.NVML_ERROR_GPU_IS_LOST: -18,
+    pynvml.NVML_ERROR_RESET_REQUIRED: -19,
+}
+
+
+def registration(handle: Any) -> list[Value] | Missing:
+    """The state, the status, the cluster, the clique, and the mask and summary of the fabric's health."""
+    for version in (pynvml.c_nvmlGpuFabricInfo_v3_t, pynvml.c_nvmlGpuFabricInfo_v2_t):
+        outcome = attempt(pynvml.nvmlDeviceGetGpuFabricInfoV, handle, byref(info := version()))
+        if outcome is not Missing.NOT_SUPPORTED:
+            break
+    if isinstance(outcome, Missing):
+        return outcome
+    if info.state != pynvml.NVML_GPU_FABRIC_STATE_COMPLETED:
+        reason = Missing.FAILED if info.state else Missing.NOT_SUPPORTED
+        return [info.state if info.state < DONE else UNKNOWN, *[reason] * 5]
+    digits = bytes(info.clusterUuid).hex()
+    cluster = "-".join(digits[start:end] for start, end in ((0, 8), (8, 12), (12, 16), (16, 20), (20, 32)))
+    health = [info.healthMask, getattr(info, "healthSummary", Missing.NOT_SUPPORTED)]
+    return [FAILED if info.status else DONE, _DCGM_STATUS.get(info.status, NVML_ERROR), cluster, info.cliqueId, *health]
+
+
+def platform(handle: Any) -> list[Value]:
+    """The InfiniBand GUID, the chassis, and the slot, tray, host, peer type and module."""
+    pynvml.nvmlDeviceGetPlatformInfo(handle, byref(info := pynvml.c_nvmlPlatformInfo_v2_t()))
+    raw = bytes(info)[type(info).ibGuid.offset :]  # pynvml would take each of these for text.
+    guid, serial, (slot, tray, *rest) = raw[:8], raw[16:32].partition(b"\0")[0].strip(b"\xff"), raw[32:37]
+    places = (Missing.NOT_SUPPORTED if number == 0xFF else number for number in (slot, tray))
+    chassis = serial.decode(errors="replace") or Missing.NOT_SUPPORTED
+    return [f"0x{int.from_bytes(guid, 'little'):016x}", chassis, *places, *rest]

@@ -1,0 +1,55 @@
+"""A GPU's MIG instances. No handle to one is kept: NVML gives it to another instance when the layout changes."""
+
+from collections.abc import Iterator
+from ctypes import byref, c_uint
+from typing import Any
+
+import pynvml
+
+from hostengine.core.fields import Missing
+from hostengine.core.records import ComputeSlice, GpuSlice, Layout
+from hostengine.driver.device import attempt
+
+
+def layout(handle: Any) -> Layout:
+    if not pynvml.nvmlDeviceGetMigMode(handle)[0]:
+        return Layout()
+    capacity = pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)
+    # Only root can list GPU instances. For others, those with a compute instance show through it.
+    listed = attempt(lambda: dict(_gpu_instances(handle)))
+    profiles: dict[int, str] = {} if isinstance(listed, Missing) else listed
+    compute: dict[int, list[ComputeSlice]] = {}
+    for position in range(capacity):
+        try:
+            device = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, position)
+            parent, nvml_id = pynvml.nvmlDeviceGetGpuInstanceId(device), pynvml.nvmlDeviceGetComputeInstanceId(device)
+            profile, uuid = _profile(pynvml.nvmlDeviceGetName(device)), pynvml.nvmlDeviceGetUUID(device)
+        except (pynvml.NVMLError_NotFound, pynvml.NVMLError_InvalidArgument):  # Empty, or destroyed just now.
+            continue
+        compute.setdefault(parent, []).append(ComputeSlice(nvml_id, profile, uuid, position))
+        profiles.setdefault(parent, profile.rpartition("c.")[2])  # 1c.3g.40gb is a part of 3g.40gb.
+    return Layout(
+        capacity, tuple(GpuSlice(n, profiles[n], tuple(sorted(compute.get(n, ())))) for n in sorted(profiles))
+    )
+
+
+def handle_of(gpu: Any, instance: GpuSlice) -> Any:
+    """A handle that gives the GPU instance's memory, or the Missing that says why there is none."""
+    if not instance.compute:
+        return Missing.NOT_SUPPORTED
+    device = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu, instance.compute[0].position)
+    return device if pynvml.nvmlDeviceGetUUID(device) == instance.compute[0].uuid else Missing.FAILED
+
+
+def _gpu_instances(handle: Any) -> Iterator[tuple[int, str]]:
+    for number in range(pynvml.NVML_GPU_INSTANCE_PROFILE_COUNT):
+        profile = attempt(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, handle, number)
+        if not isinstance(profile, Missing):
+            found, count = (pynvml.c_nvmlGpuInstance_t * profile.instanceCount)(), c_uint()
+            pynvml.nvmlDeviceGetGpuInstances(handle, profile.id, found, byref(count))
+            for instance in found[: count.value]:
+                yield pynvml.nvmlGpuInstanceGetInfo(instance).id, _profile(profile.name)
+
+
+def _profile(name: str) -> str:
+    return name.rpartition("MIG ")[2]

@@ -1,0 +1,54 @@
+"""Sources in the field table that place a GPU among the CPUs and the other GPUs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from ctypes import c_int64
+from typing import Any
+
+import pynvml
+
+from hostengine.core.fields import Missing, Value
+from hostengine.core.records import PATHS, Place
+from hostengine.driver.device import NVML_ERRORS, Device, attempt
+
+CPU_WORDS = 64  # Of 64 CPUs each.
+MASK_WORDS = 4
+
+_LEVELS = ("INTERNAL", "SINGLE", "MULTIPLE", "HOSTBRIDGE", "NODE", "SYSTEM")
+_PATHS = {getattr(pynvml, f"NVML_TOPOLOGY_{level}"): path for level, path in zip(_LEVELS, PATHS, strict=True)}
+
+
+def place(handle: Any) -> Place:
+    words = attempt(pynvml.nvmlDeviceGetCpuAffinity, handle, CPU_WORDS)
+    cpus = None if isinstance(words, Missing) else [n for n in range(64 * CPU_WORDS) if words[n // 64] >> n % 64 & 1]
+    levels = _ask_peers(handle, lambda peer: pynvml.nvmlDeviceGetTopologyCommonAncestor(handle, peer))
+    return Place(tuple(cpus) if cpus else None, {bus: _PATHS[level] for bus, level in levels if level in _PATHS})
+
+
+def nvlink_peers(handle: Any) -> Value:
+    def bit(peer: Any) -> int:
+        status = pynvml.nvmlDeviceGetP2PStatus(handle, peer, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+        return int((status == pynvml.NVML_P2P_STATUS_OK) << pynvml.nvmlDeviceGetIndex(peer))
+
+    bits = [found for _, found in _ask_peers(handle, bit)]
+    return sum(bits) if bits or len(Device.answering) < 2 else Missing.FAILED
+
+
+def cpu_mask(handle: Any) -> list[int]:
+    return _signed(pynvml.nvmlDeviceGetCpuAffinity(handle, MASK_WORDS))
+
+
+def memory_mask(handle: Any) -> list[int]:
+    return _signed(pynvml.nvmlDeviceGetMemoryAffinity(handle, MASK_WORDS, pynvml.NVML_AFFINITY_SCOPE_NODE))
+
+
+def _signed(words: Any) -> list[int]:
+    return [c_int64(word).value for word in words]
+
+
+def _ask_peers(handle: Any, question: Callable[[Any], int]) -> Iterator[tuple[str, int]]:
+    for bus_id, peer in list(Device.answering.items()):
+        # An error may be the peer's, so it must not count against this GPU.
+        if peer.handle is not handle and not peer.is_stuck:
+            with suppress(*NVML_ERRORS):
+                yield bus_id, question(peer.handle)

@@ -1,0 +1,78 @@
+"""Asks the driver process for what the cache does not hold, and waits out its restarts."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from itertools import count
+
+from hostengine.core.entities import require_attached
+from hostengine.core.errors import Code, Refusal
+from hostengine.core.fields import Missing, Value
+from hostengine.core.inventory import Gpu
+from hostengine.core.messages import Reply, Request, Setting
+from hostengine.core.node import Node
+from hostengine.core.sessions import Session
+from hostengine.core.states import GpuState
+from hostengine.engine.child import Child
+
+ANSWER_S = 10
+OPEN_READS = 8  # At a time. Anyone can ask for one, and they must not crowd out a change.
+
+Until = Callable[[Callable[[], object], float], Awaitable[bool]]
+
+
+class Requests:
+    def __init__(self, node: Node, children: Mapping[Session, Child], until: Until) -> None:
+        self._node, self._children, self._until = node, children, until
+        self._numbers = count()
+        self._replies: dict[int, Reply | None] = {}
+        self._open_reads = asyncio.Semaphore(OPEN_READS)
+
+    def hear(self, reply: Reply) -> None:
+        if reply.number in self._replies:
+            self._replies[reply.number] = reply
+
+    async def read(self, gpu: Gpu, fields: Iterable[int]) -> dict[int, Value]:
+        """Fresh values for a client that may have no token."""
+        deadline = time.monotonic() + ANSWER_S
+        try:
+            await asyncio.wait_for(self._open_reads.acquire(), ANSWER_S)
+        except TimeoutError:
+            raise Refusal(Code.LIMIT, "too many reads are waiting for the driver: try again") from None
+        try:
+            paused = {field: Missing.PAUSED for field in fields if self._node.is_paused(field)}
+            reply = await self.send(gpu, [f for f in fields if f not in paused], timeout_s=deadline - time.monotonic())
+        finally:
+            self._open_reads.release()
+        return {**reply.values, **paused}
+
+    async def send(
+        self, gpu: Gpu, fields: Iterable[int], setting: Setting | None = None, timeout_s: float = ANSWER_S
+    ) -> Reply:
+        """Raises a Refusal if the GPU does not answer. The setting may then have been made, or not."""
+        request = Request(next(self._numbers), gpu.binding.bus_id, time.monotonic() + timeout_s, tuple(fields), setting)
+        binding, sent_to = gpu.binding, None
+        self._replies[request.number] = None
+
+        def holder() -> Session | None:
+            main = self._node.supervisor.main
+            is_running = main in self._children and main and main.settled_at is not None and main.stopped_at is None
+            return main if main and is_running and main.cards.get(binding.bus_id) == binding else None
+
+        def has_news() -> object:
+            return self._replies[request.number] or gpu.state is not GpuState.OK or holder() not in (None, sent_to)
+
+        try:
+            while await self._until(has_news, request.expires - time.monotonic()):
+                if reply := self._replies[request.number]:
+                    return reply
+                require_attached([gpu])
+                if gpu.state is not GpuState.OK:
+                    raise Refusal(Code.NO_ANSWER, f"GPU {gpu.id} is {gpu.state}: {gpu.reason}")
+                if sent_to and sent_to.stopped_at is None:  # It crashed, perhaps on this very request.
+                    raise Refusal(Code.NO_ANSWER, f"the driver process ended while it was asked about GPU {gpu.id}")
+                if sent_to := holder():
+                    self._children[sent_to].send(request)
+            raise Refusal(Code.NO_ANSWER, f"GPU {gpu.id} did not answer in time")
+        finally:
+            del self._replies[request.number]

@@ -1,0 +1,5 @@
+"""Configuration: settings that are made, remembered and watched for drift."""
+
+from hostengine.modules.config.targets import Config
+
+__all__ = ["Config"]

@@ -1,0 +1,75 @@
+"""The settings: how each is read, compared and checked."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hostengine.core.errors import Code, Refusal, require_range
+from hostengine.core.fields import Missing, Value, named
+from hostengine.core.inventory import Gpu
+from hostengine.core.messages import SettingValue
+
+Settings = dict[str, SettingValue]
+
+# In the order in which they are made, with the fields that show them. NVML cannot tell whether the clocks are locked.
+SETTINGS = {
+    "ecc_mode": (named("ECC_PENDING"),),
+    "power_limit_w": (named("POWER_MGMT_LIMIT"),),
+    "application_clocks_mhz": (named("APP_MEM_CLOCK"), named("APP_SM_CLOCK")),
+    "compute_mode": (named("COMPUTE_MODE"),),
+    "locked_clocks_mhz": (),
+}
+COMPUTE_MODES = ("default", "prohibited", "exclusive_process")
+DEFAULT_CLOCKS = (0, 0)
+MIN_POWER, MAX_POWER = named("POWER_MGMT_LIMIT_MIN"), named("POWER_MGMT_LIMIT_MAX")
+CLOCK_PAIRS, MAX_CLOCK = named("SUPPORTED_CLOCKS"), named("MAX_SM_CLOCK")
+ECC, PERSISTENCE = named("ECC_MODE"), named("PERSISTENCE_MODE")
+SHOWN = (*(field for fields in SETTINGS.values() for field in fields), ECC, PERSISTENCE)
+
+CODES = {Missing.NO_PERMISSION: Code.NO_PERMISSION, Missing.NOT_SUPPORTED: Code.NOT_SUPPORTED}
+
+
+def current(name: str, values: Mapping[int, Value]) -> SettingValue | Missing:
+    found: list[Any] = [values[field] for field in SETTINGS[name]] or [Missing.NOT_SUPPORTED]
+    if reason := next((value for value in found if isinstance(value, Missing)), None):
+        return reason
+    if name == "compute_mode":
+        return COMPUTE_MODES[int(found[0])]
+    return (found[0], found[1]) if len(found) == 2 else bool(found[0]) if name == "ecc_mode" else float(found[0])
+
+
+def agrees(found: SettingValue, wanted: SettingValue) -> bool:
+    if isinstance(found, float) and isinstance(wanted, int | float):
+        return abs(found - wanted) < 0.5
+    return found == wanted
+
+
+def as_text(value: SettingValue) -> str:
+    if isinstance(value, tuple):
+        return f"{value[0]},{value[1]}"
+    return (
+        ("on" if value else "off")
+        if isinstance(value, bool)
+        else f"{value:g}"
+        if isinstance(value, float)
+        else str(value)
+    )
+
+
+def check(gpu: Gpu, name: str, value: Any, values: Mapping[int, Any]) -> None:
+    limits = {"power_limit_w": [MIN_POWER, MAX_POWER], "locked_clocks_mhz": [MAX_CLOCK]}.get(name, [])
+    limits += [CLOCK_PAIRS] * (name == "application_clocks_mhz")
+    if reason := next((values[f] for f in (*SETTINGS[name], *limits) if isinstance(values[f], Missing)), None):
+        message = f"cannot set {name} on GPU {gpu.id}: {reason.replace('_', ' ')}. Nothing was changed"
+        raise Refusal(CODES.get(reason, Code.CONFIG_FAILED), message)
+    what = f"{name} on GPU {gpu.id}"
+    if name == "power_limit_w":
+        require_range(what, value, values[MIN_POWER], values[MAX_POWER])
+    elif name == "locked_clocks_mhz" and value != DEFAULT_CLOCKS:
+        require_range(f"the upper of {what}", value[1], 1, values[MAX_CLOCK])
+        require_range(f"the lower of {what}", value[0], 0, value[1])
+    elif name == "application_clocks_mhz" and value != DEFAULT_CLOCKS:
+        pairs = [tuple(map(int, pair.split(","))) for pair in values[CLOCK_PAIRS].split()]
+        if value not in pairs:
+            nearest = sorted(pairs, key=lambda pair: (abs(pair[0] - value[0]), abs(pair[1] - value[1])))[:3]
+            offer = f"such as {' or '.join(f'{memory},{sm}' for memory, sm in nearest)}, or 0,0 for the default"
+            raise Refusal(Code.INVALID, f"{what} must be a pair that `dcgmi_py discovery -i c` lists, {offer}")

@@ -1,0 +1,8 @@
+"""Health: rules judge the samples, and what they find is an incident until its rule says that it has cleared."""
+
+from hostengine.modules.health.checks import Health, set_watch
+from hostengine.modules.health.incidents import Incident
+from hostengine.modules.health.report import report, view
+from hostengine.modules.health.rules import SYSTEMS
+
+__all__ = ["SYSTEMS", "Health", "Incident", "report", "set_watch", "view"]

@@ -1,0 +1,54 @@
+"""Health as clients see it."""
+
+from typing import Any, cast
+
+from dcgmi_py import types
+from hostengine.core.node import Node
+from hostengine.modules.health.checks import Health
+from hostengine.modules.health.incidents import Incident
+from hostengine.modules.health.rules import FAILURE
+
+
+def report(node: Node, health: Health, group: int) -> types.Health:
+    health.watch_of(group)
+    systems, gpus = node.definitions.health[group].systems, node.gpus_under(group)
+    found = [view(health, incident) for incident in health.of([None, *gpus], systems)]
+    standing = [incident for incident in found if not incident["acknowledged"]]
+    unchecked = [
+        types.Unchecked(gpu=gpu.id, system=rule.system, rule=rule.name, reason="not_supported")
+        for gpu in gpus
+        for rule in health.unchecked.get(gpu, ())
+        if rule.system in systems
+    ]
+    # A GPU on which not one rule could be judged has not been found healthy, and neither has an empty group.
+    is_blind = not gpus or any(not health.checked.get(gpu, set()).intersection(systems) for gpu in gpus)
+    if not gpus:
+        unchecked = [types.Unchecked(gpu=None, system=s, rule=None, reason="no_attached_gpu") for s in systems]
+    is_failed = any(incident["severity"] == FAILURE for incident in standing)
+    return types.Health(
+        overall="failure" if is_failed else "warning" if standing or is_blind else "healthy",
+        incidents=standing,
+        acknowledged=[incident for incident in found if incident["acknowledged"]],
+        unchecked=unchecked,
+        gpus=[gpu.id for gpu in gpus],
+        systems=list(systems),
+    )
+
+
+def view(health: Health, incident: Incident) -> types.Incident:
+    given = health.acknowledgement(incident)
+    return types.Incident(
+        id=incident.id,
+        gpu=incident.gpu.id if incident.gpu else None,
+        uuid=incident.gpu.uuid if incident.gpu else None,
+        system=incident.system,
+        rule=incident.rule,
+        severity=cast(Any, incident.severity),
+        message=incident.message,
+        action=incident.action,
+        clears=incident.clears,
+        evidence=dict(incident.evidence),
+        since=incident.since or 0,
+        injected=incident.is_injected,
+        acknowledged=types.Acknowledgement(time=given.time, note=given.note) if given else None,
+    )

@@ -1,0 +1,104 @@
+"""A policy, from the form that clients give to the stored one and back."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+from dcgmi_py import types
+from hostengine.core import changes, limits
+from hostengine.core.declared import Action, Condition, Policy
+from hostengine.core.definitions import ALL_GPUS, Definitions, without
+from hostengine.core.errors import Code, Refusal, require_range
+from hostengine.core.fields import FIELDS, XID, find_field, named
+from hostengine.core.node import Node
+
+# Each has its fields, and the range of its limit.
+LIMITS = {
+    "max_temperature_c": ((named("GPU_TEMP"),), 1, 150),
+    "max_power_w": ((named("POWER_USAGE"),), 1, 10_000),
+    "max_retired_pages": ((named("RETIRED_SBE"), named("RETIRED_DBE")), 0, 10_000),
+}
+_LINK_ERRORS = """CRC_FLIT_ERROR CRC_DATA_ERROR REPLAY_ERROR RECOVERY_ERROR CRC_ERROR REPLAY RECOVERY RECOVERY_EVENT
+    RX_PACKET_MALFORMED RX_PACKET_DROPPED RX_ERROR RX_SYMBOL_ERROR INTEGRITY_ERROR EFFECTIVE_ERROR"""
+RISES = {
+    "double_bit_ecc": (named("ECC_DBE_VOL_TOTAL"),),
+    "pcie_replays": (named("PCIE_REPLAY_TOTAL"),),
+    "nvlink_errors": tuple(named(f"NVLINK_{name}_TOTAL") for name in _LINK_ERRORS.split()),
+    "xid": (XID.id,),
+}
+THRESHOLD = "threshold"
+
+
+def parse_policy(given: types.Conditions, actions: Sequence[types.Action], clear_after_s: float) -> Policy:
+    require_range("clear_after_s", clear_after_s, 0, 3600)
+    require_range("the number of thresholds", len(given.get("thresholds", ())), 0, limits.THRESHOLDS)
+    require_range("the number of actions", len(actions), 0, limits.ACTIONS)
+    if not (conditions := tuple(dict.fromkeys(_conditions(given)))):
+        raise Refusal(Code.INVALID, f"a policy needs a condition: {', '.join([*LIMITS, *RISES])} or thresholds")
+    return Policy(conditions, tuple(dict.fromkeys(map(_action, actions))), clear_after_s)
+
+
+def set_policy(node: Node, group: int, policy: Policy | None) -> Definitions:
+    old = node.definitions
+    old.group(group)
+    if not policy:
+        return replace(old, policies=without(old.policies, group))
+    if group != ALL_GPUS or node.inventory.gpus or old.is_latched:  # A node can be set up before it has a driver.
+        changes.attached_gpus(node, group)
+    return replace(old, policies={**old.policies, group: policy})
+
+
+def label(condition: Condition) -> str:
+    return FIELDS[condition.fields[0]].metric if condition.name == THRESHOLD else condition.name
+
+
+def view(node: Node, group: int, now: float, with_secrets: bool) -> types.Policy:
+    policy = node.definitions.policies.get(node.definitions.group(group).id)
+    conditions, gpus = policy.conditions if policy else (), node.gpus_under(group) if policy else []
+    shown: dict[str, Any] = {c.name: True if c.name in RISES else c.above for c in conditions if c.name != THRESHOLD}
+    if thresholds := [condition for condition in conditions if condition.name == THRESHOLD]:
+        shown["thresholds"] = [types.Threshold(field=c.fields[0], above=c.above, below=c.below) for c in thresholds]
+    unarmed = []
+    for gpu in gpus:
+        for condition in conditions:
+            values = [node.latest(gpu, field, now) for field in condition.fields]
+            if all(isinstance(value, str) for value in values) and (condition.name != "xid" or values != ["no_sample"]):
+                unarmed.append(types.Unarmed(gpu=gpu.id, condition=label(condition), reason=str(values[0])))
+    return types.Policy(
+        group=group,
+        gpus=[gpu.id for gpu in gpus],
+        conditions=cast(types.Conditions, shown),
+        actions=[
+            types.Action(type="program", name=action.target)
+            if action.type == "program"
+            else types.Action(type="webhook", url=action.target if with_secrets else None)
+            for action in (policy.actions if policy else ())
+        ],
+        clear_after_s=policy.clear_after_s if policy else None,
+        unarmed=unarmed,
+    )
+
+
+def _conditions(given: types.Conditions) -> Iterator[Condition]:
+    chosen = cast(dict[str, Any], given)
+    for name, (fields, low, high) in LIMITS.items():
+        if chosen.get(name) is not None:
+            require_range(name, chosen[name], low, high)
+            yield Condition(name, fields, above=chosen[name])
+    yield from (Condition(name, fields) for name, fields in RISES.items() if chosen.get(name))
+    for threshold in given.get("thresholds", ()):
+        field, above, below = find_field(threshold["field"]), threshold.get("above"), threshold.get("below")
+        if not field.is_numeric or field is XID:
+            advice = "use the condition xid" if field is XID else "a threshold needs a numeric field"
+            raise Refusal(Code.INVALID, f"{field.name} is not a quantity: {advice}")
+        if (above is None) == (below is None):
+            raise Refusal(Code.INVALID, f"the threshold on {field.name} needs either above or below")
+        require_range(f"the threshold on {field.name}", above or below or 0, min(field.low, 0), field.high)
+        yield Condition(THRESHOLD, (field.id,), above, below)
+
+
+def _action(given: types.Action) -> Action:
+    key = {"webhook": "url", "program": "name"}[given["type"]]
+    if given.keys() != {"type", key} or not (target := given.get(key)):
+        raise Refusal(Code.INVALID, f"a {given['type']} action takes a {key}, and nothing else")
+    return Action(given["type"], str(target))

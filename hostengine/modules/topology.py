@@ -1,0 +1,190 @@
+"""How the GPUs are joined, and which to choose. It is read afresh for each request, so it holds no state."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import combinations
+from math import comb
+from typing import NamedTuple, cast
+
+from dcgmi_py import types
+from hostengine.core.entities import require_attached
+from hostengine.core.errors import Code, Refusal
+from hostengine.core.fields import Missing, Value, named
+from hostengine.core.inventory import Gpu
+from hostengine.core.records import LINKS, PATHS, PLACE, PROCESSES, Link, Place
+from hostengine.core.states import GpuState
+from hostengine.engine import Engine
+from hostengine.engine.readings import reading
+
+MIG, UTILISATION, FREE = named("MIG_MODE"), named("GPU_UTIL"), named("FB_FREE")
+COUNTED_LINKS = 18  # Those that have fields of their own.
+LINK_ERRORS = {"crc_flit": "CRC_FLIT", "crc_data": "CRC_DATA", "replay": "REPLAY", "recovery": "RECOVERY"}
+GPU_ERRORS = (1204, 1205, 1206, 1207, 1208, 1209, 1214, 1216, 1218, 1219, 1210)  # From Blackwell on.
+EXHAUSTIVE_SETS = 20_000
+
+Values = Mapping[int, Value]
+Pair = tuple[int, int]  # Of ids, the lower first.
+
+
+class Fitness(NamedTuple):
+    """What health needs to be read, and what it then holds against a GPU."""
+
+    fields: tuple[int, ...]
+    faults: Callable[[Gpu, Values], list[str]]
+
+
+async def of_gpu(engine: Engine, gpu: Gpu) -> types.Topology:
+    if not gpu.is_attached:
+        return types.Topology(gpu=gpu.id, cpus=None, peers=[])
+    survey = await _survey(engine, engine.node.inventory.attached)
+    return _topology(gpu, survey if gpu in survey else {gpu: await engine.requests.read(gpu, [PLACE.id, LINKS.id])})
+
+
+async def of_group(engine: Engine, group: int) -> types.GroupTopology:
+    survey = await _survey(engine, engine.node.gpus_under(group))
+    found = [_topology(gpu, survey) for gpu in survey]
+    cpus, paths = [each["cpus"] for each in found], [peer["path"] for each in found for peer in each["peers"]]
+    is_whole = bool(found) and len(found) == len(engine.node.gpus_under(group))
+    knows_cpus = is_whole and None not in cpus
+    return types.GroupTopology(
+        gpus=[gpu.id for gpu in survey],
+        cpus=sorted({cpu for each in cpus for cpu in each or ()}) if knows_cpus else None,
+        numa_optimal=all(each == cpus[0] for each in cpus) if knows_cpus else None,
+        worst_path=max(paths, key=PATHS.index, default=None) if is_whole and None not in paths else None,
+    )
+
+
+async def nvlinks(engine: Engine, gpu: Gpu) -> types.NvLinks:
+    require_attached([gpu])
+    counters = [
+        {name: named(f"NVLINK_{kind}_ERROR_L{number}_TOTAL") for name, kind in LINK_ERRORS.items()}
+        for number in range(COUNTED_LINKS)
+    ]
+    wanted = [LINKS.id, MIG, *GPU_ERRORS, *(field for fields in counters for field in fields.values())]
+    values = await engine.requests.read(gpu, wanted)
+    ids = {peer.binding.bus_id: peer.id for peer in engine.node.inventory.attached}
+
+    def view(link: Link) -> types.NvLink:
+        found = (
+            {name: values[field] for name, field in counters[link.number].items()}
+            if link.number < COUNTED_LINKS
+            else {}
+        )
+        return types.NvLink(
+            link=link.number,
+            state="up"
+            if link.is_up
+            else "unknown"
+            if link.is_up is None
+            else "disabled"
+            if values[MIG] == 1
+            else "down",
+            switched=link.is_switched,
+            peer=ids.get(link.remote or ""),
+            errors={name: int(count) for name, count in found.items() if not isinstance(count, str)},
+            missing={name: reason for name, reason in found.items() if isinstance(reason, Missing)},
+        )
+
+    links = values[LINKS.id]
+    return types.NvLinks(
+        gpu=gpu.id,
+        links=[view(link) for link in _links(values) or ()],
+        reason=links if isinstance(links, Missing) else None,
+        errors=[reading(field, values[field]) for field in GPU_ERRORS],
+    )
+
+
+async def select(engine: Engine, group: int, count: int, by: str, fitness: Fitness) -> types.Selection:
+    node = engine.node
+    survey = await _survey(engine, node.members(group), [MIG, UTILISATION, FREE, PROCESSES.id, *fitness.fields])
+    excluded = {}
+    for gpu in node.inventory.gpus.values() if not group else node.members(group):
+        if gpu.state is not GpuState.OK or gpu not in survey:
+            excluded[gpu] = "it does not answer" if gpu.state is GpuState.OK else f"it is {gpu.state}"
+        elif faults := fitness.faults(gpu, survey[gpu]) or ["it is divided by MIG"] * (survey[gpu][MIG] == 1):
+            excluded[gpu] = faults[0]
+    fit = {gpu: values for gpu, values in survey.items() if gpu not in excluded}
+    if len(fit) < count:
+        reasons = "".join(f". GPU {gpu.id}: {reason}" for gpu, reason in excluded.items())
+        raise Refusal(Code.TOO_FEW_GPUS, f"{count} GPUs are wanted, and {len(fit)} can be chosen{reasons}")
+    if by == "load":
+        return types.Selection(gpus=sorted(gpu.id for gpu in sorted(fit, key=lambda gpu: _load(fit[gpu]))[:count]))
+    return types.Selection(gpus=await asyncio.to_thread(closest, [gpu.id for gpu in fit], count, closeness_of(fit)))
+
+
+def closeness_of(survey: Mapping[Gpu, Values]) -> dict[Pair, int]:
+    return {(gpu.id, peer["gpu"]): _closeness(peer) for gpu in survey for peer in _topology(gpu, survey)["peers"]}
+
+
+def closest(ids: Sequence[int], count: int, closeness: Mapping[Pair, int]) -> list[int]:
+    """The set whose worst pair is best, since that one paces a collective. Then the best in sum, and the lowest ids."""
+
+    def score(chosen: Sequence[int]) -> tuple[int, int]:
+        pairs = [closeness[pair] for pair in combinations(chosen, 2)]
+        return min(pairs, default=0), sum(pairs)
+
+    def grow(chosen: list[int]) -> list[int]:
+        while len(chosen) < count:
+            chosen = max((sorted([*chosen, other]) for other in ids if other not in chosen), key=score)
+        return chosen
+
+    is_small = comb(len(ids), count) <= EXHAUSTIVE_SETS
+    sets: Iterable[Sequence[int]] = combinations(ids, count) if is_small else (grow([first]) for first in ids)
+    return list(max(sets, key=score))
+
+
+async def _survey(engine: Engine, gpus: Sequence[Gpu], more: Iterable[int] = ()) -> dict[Gpu, Values]:
+    """Of those that answer."""
+
+    async def read(gpu: Gpu) -> Values | None:
+        try:
+            return await engine.requests.read(gpu, {PLACE.id, LINKS.id, *more})
+        except Refusal as refusal:
+            if refusal.code is Code.LIMIT:
+                raise
+            return None
+
+    answers = await asyncio.gather(*map(read, gpus))
+    return {gpu: values for gpu, values in zip(gpus, answers, strict=True) if values and gpu.is_attached}
+
+
+def _links(values: Values) -> tuple[Link, ...] | None:
+    links = values[LINKS.id]
+    return (
+        () if links is Missing.NOT_SUPPORTED else None if isinstance(links, Missing) else cast(tuple[Link, ...], links)
+    )
+
+
+def _topology(gpu: Gpu, survey: Mapping[Gpu, Values]) -> types.Topology:
+    place = cast(Place | Missing, survey[gpu][PLACE.id])
+    cpus, paths = (None, {}) if isinstance(place, Missing) else place
+    peers = [
+        types.Peer(
+            gpu=peer.id,
+            path=paths.get(peer.binding.bus_id),
+            nvlinks=_links_between(_links(survey[gpu]), _links(values), peer),
+        )
+        for peer, values in survey.items()
+        if peer is not gpu
+    ]
+    return types.Topology(gpu=gpu.id, cpus=list(cpus) if cpus else None, peers=peers)
+
+
+def _links_between(own: Sequence[Link] | None, theirs: Sequence[Link] | None, peer: Gpu) -> list[int] | None:
+    if own is None or theirs is None:
+        return None
+    # Through the switches, two GPUs have as many links as the one with fewer.
+    switched = [link.number for link in own if link.is_switched][: sum(link.is_switched for link in theirs)]
+    return sorted([*switched, *(link.number for link in own if link.remote == peer.binding.bus_id)])
+
+
+def _closeness(peer: types.Peer) -> int:
+    """One NVLink outweighs any PCIe path. A path that is not known counts as the worst."""
+    return 100 * len(peer["nvlinks"] or ()) + (len(PATHS) - PATHS.index(peer["path"]) if peer["path"] else 0)
+
+
+def _load(values: Values) -> tuple[bool, float, float]:
+    """No process, then idle, then the most free memory. What is not known counts as busy."""
+    utilisation, free = values[UTILISATION], values[FREE]
+    is_busy = isinstance(utilisation, str) or utilisation > 5
+    return bool(values[PROCESSES.id]), is_busy, 0 if isinstance(free, str) else -free

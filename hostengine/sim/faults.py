@@ -1,0 +1,28 @@
+"""What can be wrong with a simulated card that still answers. Each is a number, and 0 or absent is no fault."""
+
+# These end with a reset or a rebind.
+PASSING = {
+    "sbe": "corrected ECC errors",
+    "dbe": "uncorrected ECC errors",
+    "replays": "PCIe replays",
+    "remap_pending": "1 if a row waits to be remapped",
+    "recovery_action": "what the driver asks for: 1 is a reset, 2 a reboot",
+    "throttled_ms": "time with the clocks held down by heat",
+    "links_down": "how many NVLinks are down",
+    "nvlink_crc": "CRC errors on NVLink 0",
+    "nvlink_replays": "replays on NVLink 0",
+}
+LASTING = {
+    "temperature": "the GPU's temperature in C",
+    "memory_temperature": "the memory's temperature in C",
+    "clock_events": "NVML's mask of reasons that hold the clocks down: 128 is the power brake",
+    "retired_pages": "pages retired after single-bit errors",
+    "remapped_rows": "rows remapped after uncorrected errors",
+    "remap_failed": "1 if a row could not be remapped",
+    "unrepairable": "1 if memory cannot be repaired",
+    "sram": "1 if SRAM errors are over their threshold",
+    "inforom_corrupt": "1 if the InfoROM fails its checksum",
+    "fabric_state": "1 if the fabric's registration has not started, 2 if it is under way",
+    "settings_fail": "1 if every change of a setting fails",
+}
+FAULTS = PASSING | LASTING

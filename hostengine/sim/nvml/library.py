@@ -1,0 +1,222 @@
+"""Stands where pynvml keeps libnvidia-ml: it takes ctypes arguments, fills in the outputs and returns a status.
+
+It has the habits that make hotplug hard. Init takes a snapshot of the GPUs and holds them all until the process
+ends, the library must match the module, and a sick GPU fails, blocks or crashes its caller.
+"""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import resource
+import signal
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pynvml as nvml
+
+from hostengine.sim import mig
+from hostengine.sim.machine import Machine
+from hostengine.sim.nvml.answers import GETTERS, GPM_PEAKS, path
+from hostengine.sim.nvml.devices import CALLS, MIG_HANDLES, SETTERS, gpu_instance_info
+from hostengine.sim.nvml.memory import REFERENCE, Answer, fail, fill, number_in, plain, point
+from hostengine.sim.sensors import Sensors
+from hostengine.sim.world import CONTROL_NODE, LIBRARY, WORLD, World
+
+POLL_S = 0.1
+
+
+class Library:
+    """pynvml finds each public method by its name. One that is absent is a symbol that this driver lacks."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._stamp: object = None
+        self._cached = World.load(root)
+        self._version = self._cached.library  # A process keeps the library that it loaded.
+        self._uuids: list[str] = []  # The snapshot, in index order.
+        self._objects: list[dict[str, Any]] = []  # Event sets and GPM samples.
+        self._lock = threading.Lock()
+        if self._version:
+            with open(root / LIBRARY, "rb") as file:  # Mapped, as the loader would have it.
+                self._image = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def __getattr__(self, name: str) -> Callable[..., int]:
+        if getter := GETTERS.get(name.removeprefix("nvmlDeviceGet")):
+            return partial(self._on_gpu, partial(_answer, getter))
+        if setter := SETTERS.get(name.removeprefix("nvmlDevice")):
+            return partial(self._on_gpu, partial(self._set, *setter))
+        if name in CALLS:
+            return partial(self._on_gpu, CALLS[name])
+        raise AttributeError(name)
+
+    def nvmlInitWithFlags(self, flags: int) -> int:
+        if not self._version:
+            return fail("LIBRARY_NOT_FOUND")
+        start = time.monotonic()
+        while (duration := self._world().init_s) is None or time.monotonic() - start < duration:
+            time.sleep(POLL_S)
+        world = self._world()
+        if not world.module:
+            return fail("DRIVER_NOT_LOADED")
+        if world.module != self._version:
+            return fail("LIB_RM_VERSION_MISMATCH")
+        if not world.is_persistent:
+            Machine(self._root).forget_idle_settings()
+        grabs_leaving = int(self._version.partition(".")[0]) <= 570
+        cards = [card for card in world.cards if card.minor is not None and (grabs_leaving or not card.leaving)]
+        for node in (CONTROL_NODE, *(card.node for card in cards)):
+            fcntl.flock(os.open(self._root / node, os.O_RDONLY), fcntl.LOCK_SH)
+        self._uuids = [card.uuid for card in cards]
+        return 0 if cards or flags & nvml.NVML_INIT_FLAG_NO_GPUS else fail("DRIVER_NOT_LOADED")
+
+    def nvmlSystemGetDriverVersion(self, text: Any, size: Any) -> int:
+        return fill([text], self._version)
+
+    def nvmlSystemGetNVMLVersion(self, text: Any, size: Any) -> int:
+        return fill([text], f"13.{self._version}")
+
+    def nvmlSystemGetCudaDriverVersion_v2(self, version: Any) -> int:
+        return fill([version], 13000)
+
+    def nvmlDeviceGetHandleByPciBusId_v2(self, bus_id: Any, handle: Any) -> int:
+        for card in self._world().cards:
+            if card.uuid in self._uuids and bus_id.value.decode().lower().endswith(card.address):
+                point(handle, self._uuids.index(card.uuid))
+                return 0 if self._enter(handle._obj) else fail("GPU_IS_LOST")
+        return fail("NOT_FOUND")
+
+    def nvmlDeviceGetCount_v2(self, count: Any) -> int:
+        return fill([count], len(self._uuids))
+
+    def nvmlSystemGetProcessName(self, pid: Any, text: Any, size: Any) -> int:
+        return fill([text], Path(f"/proc/{pid.value}/comm").read_text().strip())
+
+    def nvmlDeviceGetTopologyCommonAncestor(self, handle: Any, other: Any, level: Any) -> int:
+        own, peer = self._enter(handle), self._enter(other)
+        return fill([level], path(own, peer)) if own and peer else fail("GPU_IS_LOST")
+
+    def nvmlDeviceGetP2PStatus(self, handle: Any, other: Any, kind: int, status: Any) -> int:
+        own, peer = self._enter(handle), self._enter(other)
+        if not (own and peer):
+            return fail("GPU_IS_LOST")
+        is_joined = all(any(map(end.is_link_up, range(end.links))) for end in (own, peer))
+        return fill([status], nvml.NVML_P2P_STATUS_OK if is_joined else nvml.NVML_P2P_STATUS_NOT_SUPPORTED)
+
+    nvmlGpuInstanceGetInfo = staticmethod(gpu_instance_info)
+
+    def nvmlEventSetCreate(self, events: Any) -> int:
+        return self._allocate(events, uuids=[], seen=self._world().xids_raised)
+
+    def nvmlDeviceRegisterEvents(self, handle: Any, kinds: Any, events: Any) -> int:
+        if not (sensors := self._enter(handle)):
+            return fail("GPU_IS_LOST")
+        self._objects[number_in(events)]["uuids"].append(sensors.card.uuid)
+        return 0
+
+    def nvmlEventSetWait_v2(self, events: Any, event: Any, timeout_ms: Any) -> int:
+        state, deadline = self._objects[number_in(events)], time.monotonic() + timeout_ms.value / 1000
+        while time.monotonic() < deadline:
+            for number, uuid, code in self._world().xids:
+                if number > state["seen"] and uuid in state["uuids"]:
+                    state["seen"] = number
+                    return fill(
+                        [event],
+                        {
+                            "eventType": nvml.nvmlEventTypeXidCriticalError,
+                            "eventData": code,
+                            "gpuInstanceId": 2**32 - 1,
+                        },
+                    )
+            time.sleep(POLL_S)
+        return fail("TIMEOUT")
+
+    def nvmlGpmQueryDeviceSupport(self, handle: Any, support: Any) -> int:
+        return self._on_gpu(lambda sensors: fill([support], {"isSupportedDevice": sensors.has("gpm")}), handle)
+
+    def nvmlGpmSampleAlloc(self, sample: Any) -> int:
+        return self._allocate(sample)
+
+    def nvmlGpmSampleFree(self, sample: Any) -> int:
+        self._objects[number_in(sample)].clear()
+        return 0
+
+    def nvmlGpmSampleGet(self, handle: Any, sample: Any) -> int:
+        if not (sensors := self._enter(handle)):
+            return fail("GPU_IS_LOST")
+        self._objects[number_in(sample)].update(time=sensors.uptime_s, busy=sensors.busy_s)
+        return 0 if sensors.has("gpm") else fail("NOT_SUPPORTED")
+
+    def nvmlGpmMigSampleGet(self, handle: Any, gpu_instance: int, sample: Any) -> int:
+        if (sensors := self._enter(handle)) and not 0 < gpu_instance <= len(sensors.card.mig or ()):
+            return fail("INVALID_ARGUMENT")
+        status, taken = self.nvmlGpmSampleGet(handle, sample), self._objects[number_in(sample)]
+        taken["busy"] = taken.get("busy", 0) / gpu_instance  # So that the instances differ.
+        return status
+
+    def nvmlGpmMetricsGet(self, reference: Any) -> int:
+        request = reference._obj
+        older, newer = self._objects[number_in(request.sample1)], self._objects[number_in(request.sample2)]
+        if (seconds := newer["time"] - older["time"]) <= 0.1:
+            return fail("NO_DATA")
+        for metric in request.metrics[: request.numMetrics]:
+            metric.nvmlReturn = 0 if metric.metricId in GPM_PEAKS else fail("NOT_SUPPORTED")
+            metric.value = GPM_PEAKS.get(metric.metricId, 0) * (newer["busy"] - older["busy"]) / seconds
+        return 0
+
+    def _on_gpu(self, function: Callable[..., int], handle: Any, *arguments: Any) -> int:
+        if not (sensors := self._enter(handle)):
+            return fail("GPU_IS_LOST")
+        if number_in(handle) >= MIG_HANDLES and not sensors.part:
+            return fail("INVALID_ARGUMENT")
+        return function(sensors, *arguments)
+
+    def _set(self, feature: str | None, setter: Callable[..., Any], sensors: Sensors, *arguments: Any) -> int:
+        if feature and not sensors.has(feature):
+            return fail("NOT_SUPPORTED")
+        if not sensors.world.is_root or sensors.fault("settings_fail"):
+            return fail("UNKNOWN" if sensors.world.is_root else "NO_PERMISSION")
+        if not (settings := setter(sensors, *map(plain, arguments))):
+            return fail("INVALID_ARGUMENT")
+        Machine(self._root).configure(sensors.card.slot, settings)
+        return 0
+
+    def _enter(self, handle: Any) -> Sensors | None:
+        """Suffer the card's fault, if it has one. None means that it is lost."""
+        position, index = divmod(number_in(handle), MIG_HANDLES)
+        while True:
+            world = self._world()
+            card = next((card for card in world.cards if card.uuid == self._uuids[index]), None)
+            if not card or card.minor is None or card.fault == "lost":
+                return None
+            if card.fault == "crash":
+                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+                signal.raise_signal(signal.SIGSEGV)
+            if card.fault != "hang":
+                return Sensors(
+                    world, card, index, dict(enumerate(mig.devices(card), 1)).get(position) if position else None
+                )
+            time.sleep(POLL_S)
+
+    def _allocate(self, handle: Any, **state: Any) -> int:
+        with self._lock:
+            point(handle, len(self._objects))
+            self._objects.append(state)
+        return 0
+
+    def _world(self) -> World:
+        with self._lock:
+            status = os.stat(f"{self._root}/{WORLD}")
+            if (stamp := (status.st_ino, status.st_mtime_ns, status.st_size)) != self._stamp:
+                self._stamp, self._cached = stamp, World.load(self._root)
+            return self._cached
+
+
+def _answer(getter: Callable[..., Answer], sensors: Sensors, *arguments: Any) -> int:
+    outputs = [a for a in arguments if isinstance(a, REFERENCE | ctypes.Array)]
+    inputs = [plain(a) for a in arguments if not isinstance(a, REFERENCE | ctypes.Array)]
+    return fill(outputs, getter(sensors, *inputs))

@@ -1,0 +1,57 @@
+"""Reading and filling the ctypes arguments of a call."""
+
+import ctypes
+from typing import Any
+
+import pynvml as nvml
+
+REFERENCE = type(ctypes.byref(ctypes.c_int()))
+
+Answer = int | str | dict[str, Any] | tuple[int, int] | list[int] | None
+
+
+def fail(name: str) -> int:
+    code: int = getattr(nvml, f"NVML_ERROR_{name}")
+    return code
+
+
+def point(reference: Any, number: int) -> int:
+    """A handle is an opaque pointer. Here it is a number, plus one so that it is never null."""
+    ctypes.c_void_p.from_buffer(getattr(reference, "_obj", reference)).value = number + 1
+    return 0
+
+
+def number_in(handle: Any) -> int:
+    return (ctypes.c_void_p.from_buffer(handle).value or 0) - 1
+
+
+def plain(argument: Any) -> Any:
+    return getattr(argument, "value", argument)
+
+
+def fill(outputs: list[Any], answer: Answer) -> int:
+    if answer is None:
+        return fail("NOT_SUPPORTED")
+    for output, value in zip(outputs, answer if isinstance(answer, tuple) else [answer], strict=True):
+        target = getattr(output, "_obj", output)
+        if isinstance(value, dict):
+            for name, member in value.items():
+                setattr(target, name, member)
+        elif isinstance(value, list):
+            target[: len(value)] = value
+        else:
+            target.value = value.encode() if isinstance(value, str) else value
+    return 0
+
+
+def fill_list(count: Any, array: Any, values: list[Any]) -> int:
+    """For the calls that are made twice, first to learn the size."""
+    room, count._obj.value = len(array or ()), len(values)
+    if room < len(values):
+        return fail("INSUFFICIENT_SIZE")
+    for index, value in enumerate(values):
+        if isinstance(value, dict):
+            fill([array[index]], value)
+        else:
+            array[index] = value
+    return 0
