@@ -31,6 +31,16 @@ def engine(prepare):
 
 
 @pytest.fixture
+def server(prepare, tmp_path):
+    """Four simulated H100s that report."""
+    engine = prepare("--actions-dir", tmp_path / "actions", preset="h100")
+    for slot in range(4, 8):
+        engine.machine.remove(slot, 5)
+    until(engine.start().reporting, [0, 1, 2, 3])
+    return engine
+
+
+@pytest.fixture
 def spawn():
     """Starts processes that are killed when the test ends."""
     processes = []

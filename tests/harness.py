@@ -5,12 +5,14 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from dcgmi_py import Client
+from dcgmi_py import Client, Refused
 from hostengine.sim import machine
 
 TEMP, POWER, POWER_LIMIT = 150, 155, 160
@@ -139,6 +141,20 @@ class Engine:
     def states(self):
         return {gpu["id"]: gpu["state"] for gpu in self.client.gpus()}
 
+    def unbind(self, slot):
+        self.machine.unbind(slot, 30)
+        until(lambda: self.states()[slot], "detached")
+
+    def bind(self, slot):
+        self.machine.bind(slot)
+        until(lambda: self.states()[slot], "ok")
+
+    def restart(self):
+        self.kill()
+        until(lambda: not self.machine.is_held())
+        self.start()
+        until(lambda: self.client.driver()["state"] != "waiting")
+
     def events(self, kind):
         return [event for event in self.client.events() if event["kind"] == kind]
 
@@ -148,6 +164,13 @@ def run(words, exits=0, **options):
     assert done.returncode == exits, f"{words} exited with {done.returncode}: {done.stdout} {done.stderr}"
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+@contextmanager
+def refused(status, code, match=None):
+    with pytest.raises(Refused, match=match) as caught:
+        yield
+    assert (caught.value.status, caught.value.code) == (status, code)
 
 
 def can_unshare(*flags):

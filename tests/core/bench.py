@@ -1,12 +1,12 @@
 """The core on a bench: a scripted host and scripted driver processes, and a clock that the test turns."""
 
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 
 from hostengine.core import changes
 from hostengine.core.definitions import Definitions
-from hostengine.core.fields import FIELDS, Kind
+from hostengine.core.fields import FIELDS, Kind, Missing
 from hostengine.core.host import Binding, Host
 from hostengine.core.messages import (
     CALL_DEADLINE_S,
@@ -20,6 +20,7 @@ from hostengine.core.messages import (
     Ready,
 )
 from hostengine.core.node import Node
+from hostengine.core.xids import Sighting
 
 TICK_S = 0.25
 TEMP, POWER_LIMIT = 150, 160
@@ -42,6 +43,11 @@ class Card:
     fault: str | None = None
     index: int | None = None
     opened: int = 0
+    values: dict = field(default_factory=dict)
+
+    def read(self, field_id):
+        usual = {TEMP: 40, POWER_LIMIT: 40.0}.get(field_id, 1 if FIELDS[field_id].is_numeric else Missing.NOT_SUPPORTED)
+        return self.values.get(field_id, self.values.get("others", usual))
 
 
 class Bench:
@@ -143,14 +149,13 @@ class Bench:
                     self._identified.add((session, bus_id))
                     self.say(session, Identified(bus_id, Identity(card.uuid, "Bench GPU", card.index, 7)))
                 opened[bus_id] = self.now
-                polled = [field for field in intervals if FIELDS[field].kind is Kind.POLLED]
-                self.say(
-                    session,
-                    Readings(
-                        bus_id, self.now, 0, {f: FIELDS[f].convert(40_000 if f == POWER_LIMIT else 1) for f in polled}
-                    ),
-                )
+                values = {f: card.read(f) for f in intervals if FIELDS[f].kind is not Kind.EVENT}
+                self.say(session, Readings(bus_id, self.now, 0, values))
         return self.say(session, Heartbeat(tuple(stuck)))
+
+    def xid(self, slot, code, source="nvml", **more):
+        self.node.xids.hear(Sighting(bus(slot), self.now, code, source, **more), self.now)
+        self.node.step(self.now)
 
     def say(self, session, message):
         if not self.node.hear(session, message, self.now):

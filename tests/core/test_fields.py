@@ -3,7 +3,7 @@ from math import nan
 import pytest
 
 from hostengine.core.errors import Refusal
-from hostengine.core.fields import FIELDS, Missing, find_field
+from hostengine.core.fields import PUBLIC_FIELDS, Missing, find_field
 
 
 @pytest.mark.parametrize(
@@ -15,7 +15,7 @@ def test_a_field_is_found_by_its_id_and_every_name(name):
 
 
 def test_no_name_belongs_to_two_fields():
-    assert all(find_field(name) is field for field in FIELDS.values() for name in (field.name, *field.older_names))
+    assert all(find_field(name) is field for field in PUBLIC_FIELDS for name in (field.name, *field.older_names))
 
 
 def test_a_misspelt_field_gets_the_likely_name():

@@ -1,6 +1,6 @@
 import pytest
 
-from hostengine.core.entities import find_gpu, find_gpus
+from hostengine.core.entities import find_gpu
 from hostengine.core.errors import Refusal
 from tests.core.bench import Bench, bus, uuid
 
@@ -97,7 +97,7 @@ def test_the_reason_for_a_detach_follows_the_slot(bench):
 def test_the_names_of_a_gpu(name, ids):
     bench = Bench()
     bench.cards[2].index = 7
-    assert [gpu.id for gpu in find_gpus(bench.run(1).node.inventory, [name])] == ids
+    assert [gpu.id for gpu in bench.run(1).node.find([name])] == ids
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_the_names_of_a_gpu(name, ids):
         ("gpu:77", "no GPU 77"),
         ("{0-999999999}", "no GPU 4"),
         ("{3-1}", "backwards"),
-        ("i:0", "does not name a GPU"),
+        ("i:0", "no MIG instance"),
         ("-1", "does not name a GPU"),
         ("index:9", "no GPU index:9"),
         (uuid(9), uuid(9)),
@@ -114,4 +114,4 @@ def test_the_names_of_a_gpu(name, ids):
 )
 def test_a_bad_name_is_refused_with_its_cause(bench, name, cause):
     with pytest.raises(Refusal, match=cause):
-        find_gpus(bench.node.inventory, [name])
+        bench.node.find([name])

@@ -1,5 +1,6 @@
 """Read-only checks on a real, idle GPU. Nothing here unbinds, resets or configures it."""
 
+import re
 import shutil
 import subprocess
 from contextlib import closing
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from hostengine.core.fields import FIELDS, XID
+from hostengine.core.fields import PUBLIC_FIELDS, XID
 from tests.hardware.nvidia_smi import COUNTERPARTS, TOLERANCES, report
 from tests.harness import Engine, until
 
@@ -34,7 +35,7 @@ def tries(engine):
     """Three times: nvidia-smi's report, the engine's readings by UUID and field, and the report again."""
 
     def read():
-        with closing(engine.client.stream_samples(list(FIELDS), interval_s=0.5)) as rounds:
+        with closing(engine.client.stream_samples([field.id for field in PUBLIC_FIELDS], interval_s=0.5)) as rounds:
             next(rounds)
             return {row["uuid"]: {r["field"]: r for r in row["readings"]} for row in next(rounds)["rows"]}
 
@@ -54,7 +55,7 @@ def test_the_gpus_are_nvidia_smis(engine):
     assert engine.reporting() == list(engine.states())
 
 
-@pytest.mark.parametrize("field", FIELDS.values(), ids=lambda field: field.name)
+@pytest.mark.parametrize("field", PUBLIC_FIELDS, ids=lambda field: field.name)
 def test_a_field_agrees_with_nvidia_smi(tries, field):
     shown, compared = COUNTERPARTS.get(field.id, lambda gpu: None), 0
     for uuid, readings in tries[0][1].items():
@@ -83,3 +84,34 @@ def test_a_detach_lets_go_and_an_attach_brings_the_same_gpus_back(engine):
     engine.client.attach_driver()
     assert (engine.client.gpus(), engine.client.group(group["id"])) == (gpus, group)
     assert engine.reporting() == [gpu["id"] for gpu in gpus]
+
+
+def test_health_finds_nothing_on_a_sound_gpu(engine):
+    engine.client.set_health_watch(0, ["all"])
+    until(lambda: engine.client.health()["incidents"], [])
+    assert engine.client.health()["overall"] == "healthy"
+
+
+def test_the_configuration_and_the_topology_can_be_read(engine):
+    gpus = engine.client.gpus()
+    for gpu in gpus:
+        shown = COUNTERPARTS[160](report()[gpu["uuid"]])
+        assert engine.client.config(gpu["id"])["current"]["power_limit_w"] == shown
+        assert len([peer for peer in engine.client.topology(gpu["id"])["peers"] if peer["path"]]) == len(gpus) - 1
+        assert "unknown" not in [link["state"] for link in engine.client.nvlinks(gpu["id"])["links"]]
+
+
+def test_the_mig_instances_are_nvidia_smis(engine):
+    listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    assert {each["uuid"] for each in engine.client.instances()} - {None} == set(
+        re.findall(r"UUID: (MIG-[^)]+)", listed)
+    )
+
+
+def test_a_job_has_energy_that_fits_its_power(engine):
+    engine.client.start_job("idle")
+    until(lambda: engine.client.job("idle")["duration_s"] > 5)
+    engine.client.stop_job("idle")
+    job = engine.client.job("idle")
+    expected = job["summary"]["gauges"]["power_w"]["mean"] * job["duration_s"]
+    assert job["summary"]["energy_j"] == pytest.approx(expected, rel=0.3)

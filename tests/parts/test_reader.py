@@ -1,5 +1,6 @@
 """The driver process's reading of fields, through the real pynvml on the simulated library."""
 
+import ctypes
 import struct
 from collections import Counter
 from contextlib import nullcontext
@@ -7,18 +8,19 @@ from contextlib import nullcontext
 import pynvml
 import pytest
 
-from hostengine.core.fields import FIELDS, Kind, Missing, find_field
+from hostengine.core.fields import FIELDS, PUBLIC_FIELDS, Kind, Missing, find_field
 from hostengine.core.messages import Lost, Readings
+from hostengine.core.records import LINKS, Link
 from hostengine.driver.batch import read_batch
 from hostengine.driver.device import Device, GpuLost
 from hostengine.driver.reader import Reader
 from hostengine.driver.sampler import Sampler
-from hostengine.sim.library import Library
 from hostengine.sim.machine import Machine
+from hostengine.sim.nvml.library import Library
 from tests.harness import POWER, TEMP, until
 
 H100, RTX = "00000000:18:00.0", "00000000:1F:00.0"
-READABLE = [field for field in FIELDS.values() if field.kind is not Kind.EVENT]
+READABLE = [field for field in PUBLIC_FIELDS if field.kind is not Kind.EVENT]
 
 
 class Spy:
@@ -42,6 +44,7 @@ def nvml(tmp_path, monkeypatch):
     spy = Spy(Library(Machine.build(tmp_path, ["h100", "rtx4090"]).root))
     monkeypatch.setattr(pynvml, "nvmlLib", spy)
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    monkeypatch.setattr(Device, "answering", {})
     pynvml.nvmlInitWithFlags(0)
     return spy
 
@@ -171,3 +174,43 @@ def test_an_unsupported_field_is_asked_for_again_after_a_while(nvml, sample, mon
     assert until(lambda: readings(messages))[0] == {POWER: Missing.NOT_SUPPORTED}
     nvml.answers.clear()
     until(lambda: isinstance(readings(messages)[-1].get(POWER), float))
+
+
+def test_sources_that_are_decoded(nvml):
+    def platform(handle, reference):
+        raw = struct.pack("=Q8x16s5B", 0xABC, b"SN-7", 255, 3, 1, 0, 200)
+        ctypes.memmove(ctypes.addressof(reference._obj) + 4, raw, len(raw))
+        return 0
+
+    def batch(handle, count, entries):
+        for entry in entries._obj:
+            is_count = entry.fieldId == pynvml.NVML_FI_DEV_NVLINK_LINK_COUNT
+            entry.valueType, entry.timestamp, entry.value.ullVal = 3, 1, 3 if is_count else 0x30C
+        return 0
+
+    nvml.library.nvmlDeviceGetPlatformInfo = platform
+    nvml.answers["nvmlDeviceGetFieldValues"] = batch
+    values = reader_for(H100, [FIELDS[field] for field in (*range(571, 578), 497, 1218, 170, 171, 172, 70)]).read()
+    assert [values[field] for field in range(571, 578)] == ["0x0000000000000abc", "SN-7", "not_supported", 3, 1, 0, 200]
+    assert (values[497], values[1218]) == (3 * 0x30C, pytest.approx(3e-12, abs=0))
+    assert [values[field] for field in (170, 171, 172, 70)] == [3, 0, "00000000-0000-0000-0000-000000000000", 0xFFFF]
+
+
+def test_a_direct_nvlink_names_its_far_end(nvml):
+    def remote(handle, link, reference):
+        reference._obj.busId = "00000000:1f:00.0"
+        return 0
+
+    nvml.library.nvmlDeviceGetNvLinkRemotePciInfo_v2 = remote
+    nvml.answers["nvmlDeviceGetNvLinkRemoteDeviceType"] = lambda *arguments: 0
+    assert reader_for(H100, [FIELDS[LINKS.id]]).read()[LINKS.id][0] == Link(0, True, RTX)
+
+
+def test_a_profiling_metric_that_the_driver_does_not_know_costs_no_other(nvml):
+    def metrics(reference):
+        asked = [metric.metricId for metric in reference._obj.metrics[: reference._obj.numMetrics]]
+        return pynvml.NVML_ERROR_INVALID_ARGUMENT if max(asked) > 97 else nvml.library.nvmlGpmMetricsGet(reference)
+
+    nvml.answers["nvmlGpmMetricsGet"] = metrics
+    values = until(reader_for(H100, [FIELDS[1001], FIELDS[1084]]).read)
+    assert (type(values[1001]), values[1084]) == (float, Missing.NOT_SUPPORTED)

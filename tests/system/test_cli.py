@@ -89,7 +89,7 @@ def test_exit_codes_are_dcgmis(engine):
         ("dmon -e 150 -d 0", 254, "-d"),
         ("dmon -f 9", 255, "no field group 9"),
         ("discovery -i aa", 255, "each once"),
-        ("discovery -c", 250, "MIG"),
+        ("discovery -i a --cpuid 0", 250, "CPUs"),
         ("set", 254, "one of"),
         ("set --attach-driver --detach-driver", 254, "one of"),
         ("set --detach-driver --token-file /no/such/file", 239, "/no/such/file"),
@@ -166,7 +166,7 @@ def test_an_engine_that_never_answers_is_not_waited_for():
 
 def test_the_default_token_is_not_looked_for_off_loopback(monkeypatch):
     monkeypatch.setattr(socket, "create_connection", lambda *arguments: pytest.fail("it tried to connect"))
-    with pytest.raises(Refused, match="needs its token"):
+    with pytest.raises(Refused, match="needs the token of"):
         Client("node7.invalid").detach_driver()
 
 

@@ -1,0 +1,134 @@
+import pytest
+
+from hostengine.core import changes
+from hostengine.core.errors import Refusal
+from hostengine.core.fields import Missing, find_field
+from hostengine.modules import drills, policy
+from tests.core.bench import TEMP, Bench
+
+HOT = {"max_temperature_c": 80}
+
+
+class PolicyBench(Bench):
+    def __init__(self):
+        super().__init__(gpus=2)
+        self.acted = []
+        self.start().run(2)
+
+    def start(self):
+        self.node.modules = [policy.Policies(self.node, lambda _, notice: self.acted.append(notice))]
+        return self
+
+    def arm(self, conditions, group=0):
+        self.change(policy.set_policy, group, policy.parse_policy(conditions, [], 5))
+        return self.run(2)
+
+    def set(self, values, slot=1):
+        self.cards[slot].values |= values
+        return self.run(2)
+
+    @property
+    def story(self):
+        return [(notice.gpu, notice.data.get("reason", "violation")) for notice in self.acted]
+
+
+@pytest.fixture
+def bench():
+    return PolicyBench()
+
+
+@pytest.mark.parametrize(
+    ("conditions", "passing", "failing"),
+    [
+        (HOT, {TEMP: 80}, {TEMP: 81}),
+        ({"max_power_w": 300}, {155: 300.0}, {155: 300.5}),
+        ({"max_retired_pages": 4}, {390: 2, 391: 2}, {391: 3}),
+        ({"double_bit_ecc": True}, {311: 7}, {311: 8}),
+        ({"pcie_replays": True}, {202: 7}, {202: 8}),
+        ({"nvlink_errors": True}, {409: 7, 1206: Missing.NOT_SUPPORTED}, {409: 8}),
+        ({"thresholds": [{"field": "DCGM_FI_DEV_PCIE_LINK_WIDTH", "below": 16}]}, {238: 16}, {238: 8}),
+        ({"thresholds": [{"field": 310, "above": 0}]}, {310: 0}, {310: 1}),
+    ],
+)
+def test_each_condition_fires_once_with_nobody_listening(bench, conditions, passing, failing):
+    assert bench.set(passing, slot=0).set(passing).arm(conditions).story == []
+    assert bench.set(failing).run(30).story == [(1, "violation")]
+    assert bench.notices("policy_violation") == bench.acted
+
+
+def test_an_episode_outlasts_a_dip_and_missing_data_and_says_when_it_is_over(bench):
+    bench.arm(HOT).set({TEMP: 90}).set({TEMP: 70}).set({TEMP: 90}).set({TEMP: Missing.FAILED}).run(60)
+    assert bench.story == [(1, "violation")]
+    bench.set({TEMP: 70}).run(5).set({TEMP: 90})
+    assert bench.story == [(1, "violation"), (1, "cleared"), (1, "violation")]
+
+
+def test_each_xid_code_has_its_own_episode(bench):
+    bench.arm({"xid": True})
+    for code in (13, 13, 79):
+        bench.xid(0, code)
+    assert [(notice.kind, notice.data["xid"]) for notice in bench.run(50).acted] == [
+        ("policy_violation", 13),
+        ("policy_violation", 79),
+    ]
+    assert bench.run(15).story[2:] == [(0, "cleared")] * 2
+
+
+def test_a_restart_neither_fires_an_open_episode_again_nor_loses_its_end(bench):
+    bench.arm(HOT).set({TEMP: 90})
+    bench.node = type(bench.node)(bench.node.definitions)
+    assert bench.start().run(20).story == [(1, "violation")]
+    assert bench.set({TEMP: 70}).run(6).story == [(1, "violation"), (1, "cleared")]
+
+
+def test_an_unbind_removes_a_groups_policy_and_a_bind_brings_that_of_all_gpus(bench):
+    group = bench.group(1)
+    bench.arm(HOT, group).set({TEMP: 90}).unbind(1)
+    assert bench.run(3).story == [(1, "violation"), (1, "detached")]
+    with pytest.raises(Refusal, match="no attached GPU"):
+        bench.arm(HOT, group)
+    bench.arm({"max_temperature_c": 85}).bind(1)
+    assert [notice.data["group"] for notice in bench.run(5).acted[2:]] == [0]
+
+
+def test_nothing_fires_while_the_driver_is_detached_and_an_attach_restores_a_groups_policy(bench):
+    bench.arm(HOT | {"xid": True}, bench.group(1)).latch().set({TEMP: 90}).xid(1, 79, "kernel_log")
+    with pytest.raises(Refusal, match="no attached GPU"):
+        bench.arm(HOT)
+    assert bench.run(10).story == []
+    assert bench.latch(None).run(3).story == [(1, "violation")]
+
+
+def test_deleting_the_group_ends_its_policy(bench):
+    bench.arm(HOT, group := bench.group(1)).set({TEMP: 90}).change(changes.delete_group, group)
+    assert (bench.run(1).story[1:], bench.node.definitions.policies) == ([(1, "removed")], {})
+
+
+def test_a_drill_fires_apart_from_the_real_value(bench):
+    bench.arm(HOT).set({TEMP: 90})
+    for gpu, value in ((0, 99), (1, 20)):
+        drills.inject(bench.node, bench.gpus[gpu], find_field(TEMP), value, 10, bench.now)
+    assert bench.run(20).story == [(1, "violation"), (0, "violation"), (0, "cleared")]
+    assert [notice.data["injected"] for notice in bench.acted] == [False, True, True]
+
+
+def test_a_condition_that_cannot_fire_says_so(bench):
+    bench.set({311: Missing.NOT_SUPPORTED}).arm({"double_bit_ecc": True, "xid": True})
+    unarmed = policy.view(bench.node, 0, bench.now, False)["unarmed"]
+    assert unarmed == [{"gpu": 1, "condition": "double_bit_ecc", "reason": "not_supported"}]
+
+
+@pytest.mark.parametrize(
+    ("conditions", "words"),
+    [
+        ({"xid": False}, "needs a condition"),
+        ({"max_temperature_c": 900}, "from 1 to 150"),
+        ({"thresholds": [{"field": 50, "above": 1}]}, "numeric"),
+        ({"thresholds": [{"field": 203, "above": 101}]}, "from 0 to 100"),
+        ({"thresholds": [{"field": 203, "above": 1, "below": 2}]}, "either above or below"),
+        ({"thresholds": [{"field": 203, "above": 1}] * 33}, "from 0 to 32"),
+    ],
+)
+def test_a_bad_condition_is_refused_with_what_is_allowed(conditions, words):
+    with pytest.raises(Refusal, match=words):
+        policy.parse_policy(conditions, [], 5)

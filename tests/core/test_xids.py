@@ -1,0 +1,32 @@
+from tests.core.bench import Bench, bus
+
+
+def counts(bench):
+    return {(gpu.id, code): count for (gpu, code), count in bench.node.xids.counts.items()}
+
+
+def test_an_xid_that_both_sources_have_is_counted_once():
+    bench = Bench().run(2)
+    for source in ("kernel_log", "kernel_log", "nvml", "nvml", "nvml", "kernel_log"):
+        bench.xid(0, 13, source)
+    bench.xid(1, 13, "kernel_log")
+    bench.xid(0, 31, "nvml")
+    assert counts(bench) == {(0, 13): 3, (1, 13): 1, (0, 31): 1}
+    assert len(bench.notices("xid")) == 5
+
+
+def test_two_that_are_far_apart_are_not_taken_for_one():
+    bench = Bench().run(2)
+    bench.xid(0, 79, "kernel_log")
+    bench.run(11).xid(0, 79, "nvml")
+    assert counts(bench) == {(0, 79): 2}
+
+
+def test_an_xid_waits_for_its_gpu_to_attach_but_not_for_ever():
+    bench = Bench()
+    bench.init_error = "no"
+    bench.run(1).xid(0, 143, "kernel_log")
+    assert [(n.gpu, n.data["pci_bus_id"]) for n in bench.run(121).notices("xid")] == [(None, bus(0))]
+    bench.xid(1, 143, "kernel_log")
+    bench.init_error = None
+    assert counts(bench.run(10)) == {(1, 143): 1}
