@@ -39,12 +39,12 @@ def whole_number(text: str) -> int:
     return int(text)
 
 
-def group_named(name: str | None) -> int | None:
+def group_named(name: str | None, exit: int = Exit.NOT_CONFIGURED) -> int | None:
     """For the commands in which dcgmi also takes a name. None is all GPUs."""
     if name is None or name.lower() in ("all_gpus", "g"):
         return None
     if not (name.isascii() and name.isdigit()):
-        raise Failure(Exit.NOT_CONFIGURED, f"there is no group {name!r}: give a group's id, or all_gpus")
+        raise Failure(exit, f"there is no group {name!r}: give a group's id, or all_gpus")
     return int(name)
 
 

@@ -292,4 +292,6 @@ class Client:
 
 
 def _segment(name: int | str) -> str:
+    if name == "":
+        raise Refused(422, "invalid", "an id or a name is empty")
     return quote(str(name), safe="", errors="replace")

@@ -139,4 +139,4 @@ def _list(fields: list[Field], format: str) -> None:
     elif format == "csv":
         csv.writer(sys.stdout, lineterminator="\n").writerows(rows)
     else:
-        print("\n".join(f"{name:<72}{tag:<14}{number}" for name, tag, number in rows))
+        print("\n".join(f"{name:<51} {tag:<13} {number}" for name, tag, number in rows))

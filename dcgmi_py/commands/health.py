@@ -60,7 +60,7 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
     require(arguments.check or not arguments.fail_on, "--fail-on goes with -c")
     require(arguments.ack is not None or not arguments.note, "--note goes with --ack")
     with exiting_with(unknown_group=Exit.GENERIC_ERROR, not_configured=Exit.GENERIC_ERROR):
-        group = group_named(arguments.group) or 0
+        group = group_named(arguments.group, Exit.GENERIC_ERROR) or 0
         if arguments.check:
             _check(client.health(group), arguments)
         elif arguments.fetch:

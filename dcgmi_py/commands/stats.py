@@ -4,7 +4,7 @@ import argparse
 import time
 
 from dcgmi_py import Client
-from dcgmi_py.arguments import add_format, add_group, number, whole_number
+from dcgmi_py.arguments import add_format, add_group, number, require, whole_number
 from dcgmi_py.exits import Exit, exiting_with
 from dcgmi_py.output import Row, counted, print_columns, print_json, print_table, reason_text, timestamp
 
@@ -52,7 +52,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_group(parser)
     add = parser.add_argument
     add("-v", "--verbose", action="store_true", help="one table for each GPU")
-    add("-u", "--update-interval", metavar="MS", type=number, default=1000, help="with -e (default and least 1000)")
+    add(
+        "-u", "--update-interval", metavar="MS", type=number, default=1000, help="with -e (default 1000, and no faster)"
+    )
     add("-m", "--max-keep-age", type=number, help=argparse.SUPPRESS)  # No report depends on a history.
     add_format(parser)
 
@@ -87,8 +89,8 @@ def _change(client: Client, arguments: argparse.Namespace) -> str:
     if arguments.disable:
         client.unwatch_processes(arguments.group)
         return "Successfully stopped process watches."
-    interval_s = arguments.update_interval / 1000
-    client.watch_processes(arguments.group, interval_s=1 if 0 < interval_s < 1 else interval_s)  # Scripts ask for less.
+    require(0 < arguments.update_interval <= 3_600_000, "-u is in milliseconds, from 1 to 3600000")
+    client.watch_processes(arguments.group, interval_s=max(1, arguments.update_interval / 1000))
     return "Successfully started process watches."
 
 

@@ -6,8 +6,7 @@ from fastapi import APIRouter
 from pydantic import Field
 
 from dcgmi_py import types
-from hostengine.api.inputs import CHANGE, Body, TheEngine, TheGpu, TheModules
-from hostengine.core import changes
+from hostengine.api.inputs import CHANGE, Body, TheGpu, TheModules
 
 router = APIRouter(tags=["config"])
 
@@ -30,8 +29,8 @@ async def get_config(modules: TheModules, gpu: TheGpu) -> types.Config:
 
 
 @router.get("/groups/{group}/config")
-async def get_group_config(engine: TheEngine, modules: TheModules, group: int) -> list[types.Config]:
-    return [await modules.config.view(gpu) for gpu in changes.attached_gpus(engine.node, group, whole=True)]
+async def get_group_config(modules: TheModules, group: int) -> list[types.Config]:
+    return await modules.config.views(group)
 
 
 @router.put("/groups/{group}/config", **CHANGE)

@@ -40,7 +40,7 @@ async def get_health_watch(engine: TheEngine, group: int) -> types.HealthWatch:
 @router.get("/groups/{group}/health")
 async def get_health(engine: TheEngine, modules: TheModules, group: int) -> types.Health:
     """The verdict on the group's GPUs and on the node. The group needs a health watch."""
-    await engine.reviewed(modules.health.watch_of(group))
+    await engine.reviewed(modules.health.watch_of(group), modules.health)
     return health.report(engine.node, modules.health, group)
 
 

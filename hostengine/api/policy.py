@@ -29,7 +29,7 @@ async def set_policy(engine: TheEngine, modules: TheModules, group: int, body: N
     new = policy.parse_policy(body.conditions, body.actions, body.clear_after_s)
     await modules.actions.vet(new)
     await engine.change(lambda node: policy.set_policy(node, group, new))
-    await engine.reviewed(modules.policies.watch_of(group))
+    await engine.reviewed(modules.policies.watch_of(group), modules.policies)
     return await get_policy(engine, group, has_token=True)
 
 

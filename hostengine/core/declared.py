@@ -17,10 +17,11 @@ class Fault:
     uuid: str
     rule: str
     severity: str
-    stay: str | None  # The boot and the binding in which it is open. None once it is over.
+    stay: str | None  # For as long as this holds, it is open. None once it is over.
     since: float
     last: float
     count: int = 1
+    is_doubtful: bool = False  # If the driver asks for no recovery, that means a reset which the engine did not see.
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,7 @@ class Definitions:
     acknowledgements: Mapping[str, Acknowledgement] = field(default_factory=dict)  # By incident.
     faults: tuple[Fault, ...] = ()
     episodes: tuple[Episode, ...] = ()
+    ecc_errors_seen: Mapping[str, float] = field(default_factory=dict)  # By policies, in each stay of a card.
     jobs: Mapping[str, Job] = field(default_factory=dict)  # By "job/NAME" or "process/PID".
     # Ids are never used twice, and start where DCGM's user ids do.
     last_group: int = 1

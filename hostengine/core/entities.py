@@ -85,7 +85,7 @@ def _expand_instances(inventory: Inventory, instances: Instances, name: str) -> 
         for found in instances.of.get(gpu, ())
         if len(ids) == len(found.nvml_ids) and all(i in ("*", str(n)) for i, n in zip(ids, found.nvml_ids, strict=True))
     ]
-    if not named:
+    if not named and match[1] != "*":
         raise _unknown_instance(quoted(name))
     return named
 

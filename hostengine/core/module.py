@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from hostengine.core.plan import LiveWatch
 from hostengine.core.states import Notice
+from hostengine.core.xids import Raised
 
 
 class Module:
@@ -13,6 +14,9 @@ class Module:
 
     def hear(self, notice: Notice, now: float) -> None:
         """Every event, in order, before the next `review`."""
+
+    def hear_xid(self, raised: Raised, now: float) -> None:
+        """Every XID, also those that the journal sums up, and injected ones."""
 
     def review(self, now: float) -> None:
         """Look at the cache. Called each second, and after every change or event."""

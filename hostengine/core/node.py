@@ -19,7 +19,7 @@ from hostengine.core.records import LAYOUT, Layout, Record
 from hostengine.core.sessions import Finding, Session
 from hostengine.core.states import GpuState, Notice
 from hostengine.core.supervisor import Supervisor
-from hostengine.core.xids import Sighting, Xids
+from hostengine.core.xids import Raised, Sighting, Xids
 
 # The temperature shows a lost or hung GPU soon, however slow the other watches are, and the layout new MIG instances.
 # The rest is read once, so that it is still at hand when a GPU is lost.
@@ -64,7 +64,8 @@ class Node:
 
     def hear(self, session: Session, message: Message, now: float) -> bool:
         """Take in a message from a driver process. Returns whether it was routine."""
-        routine = isinstance(message, Entered) or (isinstance(message, Heartbeat) and not message.stuck)
+        # XIDs wait for the next step, as they can come in floods.
+        routine = isinstance(message, Entered | Xid) or (isinstance(message, Heartbeat) and not message.stuck)
         if isinstance(message, Readings | Reply) and session is self.supervisor.main:
             binding, layouts = session.cards[message.bus_id], self._layouts
             self._record(binding, message)
@@ -103,9 +104,18 @@ class Node:
             self._update_slots()
             self._update_plan()
             self._update_problems()
-        self.xids.count({binding.bus_id for binding in self._intervals} if self.xids.waiting else (), now)
+        for raised in self.xids.count(
+            {binding.bus_id for binding in self._intervals} if self.xids.waiting else (), now
+        ):
+            self.raise_xid(raised, now)
         if now >= self._review_at or len(self.notices) > self._told:
             self.review(now)
+
+    def raise_xid(self, raised: Raised, now: float) -> None:
+        self._tell(now)
+        for module in self.modules:
+            module.hear_xid(raised, now)
+        self._review_at, self.revision = now, self.revision + 1
 
     def review(self, now: float) -> None:
         self._review_at = now - now % REVIEW_S + REVIEW_S + 0.1  # Just after the samples of each second.
@@ -144,9 +154,18 @@ class Node:
         cards = session.cards if session.version else {}
         return {bus_id: self._intervals.get(binding, {}) for bus_id, binding in cards.items()}
 
-    def stay(self, gpu: Gpu) -> str:
+    def stay(self, binding: Binding) -> str:
         """Text that stays the same across a restart of the engine, and changes with a rebind or a reboot."""
-        return f"{self.boot_id}/{gpu.binding.inode}"
+        return f"{self.boot_id}/{binding.bus_id}/{binding.inode}"
+
+    def occupant(self, bus_id: str) -> str | None:
+        """A card that cannot be opened yet may well be the one that its slot held before."""
+        gpu = self.inventory.in_slot(bus_id)
+        return gpu.uuid if gpu and gpu.is_attached and gpu.uuid else self.definitions.slots.get(bus_id)
+
+    @property
+    def bound_uuids(self) -> set[str | None]:
+        return {self.occupant(bus_id) for bus_id, driver in self.host.cards.items() if driver == "nvidia"}
 
     # Who is where.
 
@@ -273,10 +292,7 @@ class Node:
         members = self.definitions.members
         gone = {gpu.uuid for gpu in departed}
         if self.supervisor.is_settled:
-            # A card that cannot be opened yet may well be the one that its slot held before.
-            named = {gpu.binding.bus_id: gpu.uuid for gpu in self.inventory.attached if gpu.uuid}
-            bound = (bus_id for bus_id, driver in self.host.cards.items() if driver == "nvidia")
-            gone |= set(map(uuid_in, members)) - {named.get(bus) or self.definitions.slots.get(bus) for bus in bound}
+            gone |= set(map(uuid_in, members)) - self.bound_uuids
         surveyed, present = {gpu.uuid for gpu in self.instances.layouts}, {entity.member for entity in self.present}
         return gone | {m for m in members if uuid_in(m) in gone or (uuid_in(m) in surveyed and m not in present)}
 

@@ -14,6 +14,7 @@ from hostengine.core.states import Detail, Notice
 TWIN_S = 10  # The longest that NVML and the kernel log are taken to be apart.
 ID_WAIT_S = 120  # For a card to get its id.
 BACKLOG = 10_000
+BURST, BURST_S = 10, 60  # One job can raise thousands, which must not push all else out of the journal.
 
 
 class Meaning(NamedTuple):
@@ -50,8 +51,15 @@ def xid_notice(gpu: Gpu | None, sighting: Sighting, now: float) -> Notice:
     text = f"raised XID {sighting.code}{' (injected)' * is_injected}: {name}"
     data: dict[str, Detail] = {"xid": sighting.code, "name": name, "severity": severity, "advice": advice}
     data |= {"source": sighting.source, "injected": is_injected, "age_s": round(max(0, now - sighting.time), 3)}
-    data |= {"pci_bus_id": sighting.bus_id, "gpu_instance": sighting.instance}
-    return gpu.notice("xid", text, **data) if gpu else Notice("xid", f"the card at {sighting.bus_id} {text}", data=data)
+    return _notice(gpu, sighting.bus_id, "xid", text, data | {"gpu_instance": sighting.instance})
+
+
+class Raised(NamedTuple):
+    """One XID, or several that are alike and were counted together."""
+
+    gpu: Gpu | None
+    sighting: Sighting
+    times: int = 1
 
 
 class Xids:
@@ -60,6 +68,7 @@ class Xids:
         self.waiting: deque[tuple[Sighting, float]] = deque(maxlen=BACKLOG)  # With when each was heard.
         self._inventory, self._cache, self._notices = inventory, cache, notices
         self._unmatched: dict[tuple[str, int, str], deque[float]] = {}
+        self._bursts: dict[tuple[str, int], tuple[float, int]] = {}  # When each began, and how many it has had.
 
     def hear(self, sighting: Sighting, now: float) -> None:
         """Neither source has every XID, and they share no number. So a sighting cancels one from the other source."""
@@ -73,8 +82,10 @@ class Xids:
             self._unmatched.setdefault((bus_id, code, source), deque(maxlen=BACKLOG)).append(time)
             self.waiting.append((sighting, now))
 
-    def count(self, attaching: Container[str], now: float) -> None:
+    def count(self, attaching: Container[str], now: float) -> list[Raised]:
         """An XID from a card that is about to attach waits for that."""
+        self._end_bursts(now)
+        alike: dict[Sighting, Raised] = {}
         for _ in range(len(self.waiting)):
             sighting, heard_at = self.waiting.popleft()
             gpu = self._inventory.in_slot(sighting.bus_id)
@@ -84,4 +95,20 @@ class Xids:
             if gpu:
                 self.counts[gpu, sighting.code] += 1
                 self._cache.record(gpu.binding, now, {XID.id: XID.convert(sighting.code)})
-            self._notices.append(xid_notice(gpu, sighting, now))
+            began, count = self._bursts.get(burst := (sighting.bus_id, sighting.code), (now, 0))
+            self._bursts[burst] = (began, count + 1)
+            self._notices += [xid_notice(gpu, sighting, now)] if count < BURST else []
+            key = sighting._replace(time=sighting.time // 1)
+            alike[key] = Raised(gpu, sighting, alike[key].times + 1 if key in alike else 1)
+        return list(alike.values())
+
+    def _end_bursts(self, now: float) -> None:
+        for bus_id, code in [burst for burst, (began, _) in self._bursts.items() if now - began >= BURST_S]:
+            more, gpu = self._bursts.pop((bus_id, code))[1] - BURST, self._inventory.in_slot(bus_id)
+            text = f"raised XID {code} another {more} times in {BURST_S} s"
+            self._notices += [_notice(gpu, bus_id, "xid_repeated", text, {"xid": code, "count": more})] * (more > 0)
+
+
+def _notice(gpu: Gpu | None, bus_id: str, kind: str, text: str, data: dict[str, Detail]) -> Notice:
+    data |= {"pci_bus_id": bus_id}
+    return gpu.notice(kind, text, **data) if gpu else Notice(kind, f"the card at {bus_id} {text}", data=data)

@@ -13,6 +13,7 @@ from hostengine.core import limits
 from hostengine.core.definitions import Definitions
 from hostengine.core.errors import Code, Refusal
 from hostengine.core.messages import IN_TURN_FLAG, InitFailed, Message, Reply, Xid
+from hostengine.core.module import Module
 from hostengine.core.node import Node
 from hostengine.core.plan import LiveWatch
 from hostengine.core.sessions import Session
@@ -138,10 +139,10 @@ class Engine:
         node = self.node
         await self.until(lambda: node.has_read(node.watched_by(watch), watch.fields, time.monotonic()), FIRST_READING_S)
 
-    async def reviewed(self, watch: LiveWatch) -> None:
-        """Wait, briefly, until the modules have seen a reading of these fields."""
+    async def reviewed(self, watch: LiveWatch, module: Module) -> None:
+        """Wait, briefly, until the module has seen a reading of these fields."""
         await self.first_reading(watch)
-        self.node.review(time.monotonic())
+        module.review(time.monotonic())
         self._step()
 
     async def change(self, change: Change) -> Definitions:

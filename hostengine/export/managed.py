@@ -84,7 +84,7 @@ def _levels(health: Health) -> Samples:
         standing = [incident for incident in health.of([gpu], watched) if not health.acknowledgement(incident)]
         for system in SYSTEMS:
             found = [incident for incident in standing if incident.system == system]
-            if found or system in health.checked.get(gpu, ()):
+            if found or system in watched & health.checked.get(gpu, set()):
                 worst = max(found, key=lambda i: (LEVELS[i.severity], not i.is_injected), default=None)
                 is_injected = bool(worst and worst.is_injected)
                 yield of_gpu(gpu, system=system, injected=_flag(is_injected)), LEVELS[worst.severity] if worst else 0

@@ -6,7 +6,7 @@ from hostengine.core.errors import Code, Refusal, quoted, require_range
 from hostengine.core.fields import XID, Field, Value
 from hostengine.core.inventory import Gpu
 from hostengine.core.node import Node
-from hostengine.core.xids import Sighting, xid_notice
+from hostengine.core.xids import Raised, Sighting, xid_notice
 
 
 def inject(node: Node, gpu: Gpu, field: Field, given: Value, duration_s: float, now: float) -> None:
@@ -17,7 +17,9 @@ def inject(node: Node, gpu: Gpu, field: Field, given: Value, duration_s: float, 
     text = f"has the injected value {value!r} for {field.name}, for {duration_s:g} s"
     node.notices.append(gpu.notice("value_injected", text, field=field.id, value=value, duration_s=duration_s))
     if field is XID:
-        node.notices.append(xid_notice(gpu, Sighting(gpu.binding.bus_id, now, int(value), "injected"), now))
+        sighting = Sighting(gpu.binding.bus_id, now, int(value), "injected")
+        node.notices.append(xid_notice(gpu, sighting, now))
+        node.raise_xid(Raised(gpu, sighting), now)
 
 
 def remove_all(node: Node) -> None:

@@ -23,6 +23,7 @@ LASTING = {
     "sram": "1 if SRAM errors are over their threshold",
     "inforom_corrupt": "1 if the InfoROM fails its checksum",
     "fabric_state": "1 if the fabric's registration has not started, 2 if it is under way",
+    "power_limit_cap": "watts that a higher power limit is cut to, without an error",
     "settings_fail": "1 if every change of a setting fails",
 }
 FAULTS = PASSING | LASTING

@@ -86,6 +86,7 @@ CASES = [
     ({}, {rules.SRAM: 1}, "sram_errors", "warning"),
     ({}, {rules.INFOROM: 0}, "inforom_corrupt", "warning"),
     ({TEMP: 87}, {TEMP: 88}, "gpu_hot", "warning"),
+    ({rules.MAX_TEMP: Missing.NOT_SUPPORTED}, {rules.MARGIN: -1}, "gpu_hot", "warning"),
     ({TEMP: 88, rules.MAX_TEMP: 99}, {TEMP: 89}, "gpu_overheated", "failure"),
     ({rules.MEMORY_TEMP: 95}, {rules.MEMORY_TEMP: 96}, "memory_hot", "warning"),
     ({240: 10**9}, {rules.THROTTLED_NS: 1}, "thermal_throttling", "warning"),
@@ -98,7 +99,12 @@ CASES = [
     ({}, {419: 6000}, "nvlink_crc", "failure"),
     ({}, {1206: 1}, "nvlink_errors", "failure"),
     ({}, {1211: 1}, "nvlink_recoveries", "warning"),
-    ({rules.EFFECTIVE_BER: 1e-12}, {rules.EFFECTIVE_BER: 2e-12}, "nvlink_error_ratio", "failure"),
+    (
+        {rules.EFFECTIVE_BER: 1e-12, rules.SYMBOL_BER: Missing.NOT_SUPPORTED},
+        {rules.EFFECTIVE_BER: 2e-12},
+        "nvlink_error_ratio",
+        "failure",
+    ),
     ({}, {LINKS.id: (*UP[:3], Link(3, False))}, "nvlink_down", "failure"),
     ({rules.FABRIC_STATE: 0}, {rules.FABRIC_STATE: 2}, "nvlink_fabric", "warning"),
     ({rules.FABRIC_HEALTH: 0x1AA}, {rules.FABRIC_HEALTH: 0x19A}, "nvlink_fabric", "failure"),
@@ -136,14 +142,12 @@ def test_a_counter_that_is_reset_is_no_error():
     assert bench.set({429: 0}).found == {}
 
 
-def test_links_that_were_never_up_or_are_off_for_mig_are_not_checked():
-    down = tuple(Link(number, False) for number in range(4))
-    bench = HealthBench().set({LINKS.id: down}, slot=0).run(2).set({LINKS.id: down, rules.MIG: 1})
-    assert bench.found == {}
-    assert [(each["gpu"], each["rule"]) for each in bench.report()["unchecked"]] == [
-        (0, "nvlink_down"),
-        (1, "nvlink_down"),
-    ]
+def test_links_that_are_all_down_fail_only_where_they_should_be_up(bench):
+    down = {LINKS.id: tuple(Link(number, False) for number in range(4))}
+    assert bench.set(down).restart().found == {"1:nvlink_down": "failure"}
+    assert bench.set({rules.MIG: 1}).found == {}
+    report = bench.set({rules.MIG: 0}).set(down, slot=0).restart().report()
+    assert (report["incidents"], [each["rule"] for each in report["unchecked"]]) == ([], ["nvlink_down"] * 2)
 
 
 @pytest.mark.parametrize("reason", [Missing.FAILED, Missing.NO_PERMISSION, Missing.OUT_OF_RANGE])
@@ -173,12 +177,31 @@ def test_an_nvlink_5_xid_is_as_bad_as_its_line_says(bench):
     assert bench.found == {"0:xid_149": "warning", "1:xid_149": "failure"}
 
 
-def test_a_fatal_xid_outlasts_a_restart_unless_the_driver_says_that_all_is_well(bench):
-    bench.set({rules.RECOVERY: Missing.NOT_SUPPORTED}).xid(1, 79)
-    assert bench.run(1).restart().found == {"1:xid_79": "failure"}
-    assert bench.set({rules.RECOVERY: 0}).found == {"1:xid_79": "warning"}
+def test_a_fatal_xid_outlasts_a_restart_until_the_driver_withdraws_its_call_for_a_recovery(bench):
+    bench.xid(1, 95)
+    assert bench.run(1).restart().found == {"1:xid_95": "failure"}
+    assert bench.set({rules.RECOVERY: 1}).restart().set({rules.RECOVERY: 0}).found == {"1:xid_95": "warning"}
     bench.bind(1)  # Rebound while no engine ran.
     assert bench.restart().found == {}
+
+
+def test_an_xid_during_a_requested_detach_shows_at_the_attach(bench):
+    bench.set({rules.RECOVERY: Missing.NOT_SUPPORTED}).latch().restart().xid(1, 119, "kernel_log")
+    assert bench.run(1).found == {}
+    assert bench.latch(None).run(3).found == {"1:xid_119": "failure"}
+
+
+def test_an_xid_and_its_acknowledgement_stay_with_a_gpu_that_has_no_uuid_for_a_while(bench):
+    bench.cards[1].fault = "lost"
+    bench.restart().xid(1, 119, "kernel_log")
+    bench.acknowledge("1:xid_119")
+    bench.cards[1].fault = None
+    assert [incident["id"] for incident in bench.run(15).report()["acknowledged"]] == ["1:xid_119"]
+
+
+def test_a_slow_watch_does_not_blunt_a_fast_one(bench):
+    bench.change(health.set_watch, bench.group(1), ["all"], 3600)
+    assert bench.set({409: 6000}).found == {"1:nvlink_crc": "failure"}
 
 
 def test_a_fault_that_returns_after_two_resets_escalates(bench):
@@ -194,10 +217,10 @@ def test_a_fault_that_returns_after_two_resets_escalates(bench):
     assert "inspect the hardware" in advice()
 
 
-def test_detaches_that_reset_nothing_do_not_escalate(bench):
+def test_a_value_that_never_cleared_has_not_returned(bench):
     bench.set({rules.DOUBLE_BIT: 1})
     for _ in range(3):
-        bench.latch().latch(None).run(3)
+        bench.latch().latch(None).run(3).rebind()
     assert "inspect" not in bench.report()["incidents"][0]["action"]
     for _ in range(2):
         bench.set({rules.DOUBLE_BIT: 0}).set({rules.DOUBLE_BIT: 1})
@@ -280,3 +303,15 @@ def test_a_drill_is_marked_expires_and_hides_no_real_fault(bench):
     assert bench.run(1).found.keys() == {"1:double_bit_ecc", "0:xid_79:injected", "0:pcie_replays:injected"}
     assert (bench.node.definitions, bench.node.xids.counts) == (stored, {})
     assert bench.run(10).found.keys() == {"1:double_bit_ecc"}
+
+
+def test_what_the_driver_asks_for_counts_under_any_watch():
+    assert HealthBench(["pcie"]).set({rules.RECOVERY: 1}).run(1).found == {"1:recovery_action": "failure"}
+
+
+def test_an_acknowledgement_outlasts_a_narrower_watch(bench):
+    bench.set({rules.DOUBLE_BIT: 1}).acknowledge("1:double_bit_ecc")
+    for systems in (["pcie"], [], ["all"]):
+        bench.change(health.set_watch, 0, systems, 1)
+        bench.run(2)
+    assert (bench.found, len(bench.report()["acknowledged"])) == ({}, 1)

@@ -132,3 +132,26 @@ def test_a_condition_that_cannot_fire_says_so(bench):
 def test_a_bad_condition_is_refused_with_what_is_allowed(conditions, words):
     with pytest.raises(Refusal, match=words):
         policy.parse_policy(conditions, [], 5)
+
+
+def test_a_restart_while_the_gpu_is_lost_does_not_end_its_episode(bench):
+    bench.arm(HOT, bench.group(1)).set({TEMP: 90}).cards[1].fault = "lost"
+    bench.node = type(bench.node)(bench.node.definitions)
+    bench.start().run(20).cards[1].fault = None
+    assert bench.run(20).story == [(1, "violation")]
+
+
+def test_an_ecc_error_while_no_engine_ran_fires_at_the_start(bench):
+    bench.arm({"double_bit_ecc": True}).cards[1].values[311] = 2
+    bench.node = type(bench.node)(bench.node.definitions)
+    assert bench.start().run(5).story == [(1, "violation")]
+
+
+def test_an_action_that_is_added_during_an_episode_is_taken_once(bench):
+    taken = []
+    bench.node.modules = [policy.Policies(bench.node, lambda chosen, _: taken.extend(a.target for a in chosen.actions))]
+    for names in (["page"], ["page", "drain"]):
+        actions = [{"type": "program", "name": name} for name in names]
+        bench.change(policy.set_policy, 0, policy.parse_policy(HOT, actions, 5))
+        bench.set({TEMP: 90})
+    assert (taken, len(bench.notices("policy_violation"))) == (["page", "drain"], 1)

@@ -49,7 +49,8 @@ def test_a_request_is_checked_against_every_gpu_first(engine):
         ({"power_limit_w": 400}, 422, "invalid", "GPU 0 must be from 100 to 300"),
         ({"power_limit_w": 200, "ecc_mode": False}, 409, "not_supported", "ecc_mode on GPU 1"),
         ({"application_clocks_mhz": [8001, 2000]}, 422, "invalid", "8001,1935"),
-        ({"locked_clocks_mhz": [900, 400]}, 422, "invalid", "from 0 to 400"),
+        ({"locked_clocks_mhz": [900, 600]}, 422, "invalid", "lowest clock first"),
+        ({"locked_clocks_mhz": [0, 5]}, 422, "invalid", "from 450 to 2100"),
         ({}, 422, "invalid", "at least one"),
     ]:
         with refused(status, code, words):
@@ -57,11 +58,12 @@ def test_a_request_is_checked_against_every_gpu_first(engine):
     assert settings(engine) == [{}] * 3
 
 
-def test_a_partial_failure_is_rolled_back(server):
+@pytest.mark.parametrize(("fault", "value"), [("settings_fail", 1), ("power_limit_cap", 550)])
+def test_a_partial_failure_is_rolled_back(server, fault, value):
     server.client.set_config(0, {"power_limit_w": 500})
-    server.sim("fault", 2, "settings_fail", 1)
-    with refused(409, "config_failed", "GPU 2.*rolled back"):
-        server.client.set_config(0, {"power_limit_w": 300})
+    server.sim("fault", 2, fault, value)
+    with refused(409, "config_failed", "GPU 2.*was rolled back"):
+        server.client.set_config(0, {"power_limit_w": 600})
     assert limits(server) == [500] * 4
     assert server.client.config(0)["target"]["power_limit_w"] == 500
 
@@ -79,6 +81,7 @@ def test_a_hung_gpu_refuses_the_change_before_any_is_made(server):
     with refused(409, "no_answer", "GPU 3"):
         server.client.set_config(0, {"power_limit_w": 300})
     assert settings(server) == [{}] * 4
+    assert [config["missing"].get("power_limit_w") for config in server.client.group_config()] == [None] * 3 + ["hung"]
 
 
 @pytest.mark.parametrize("persistence", ["on", "off"])

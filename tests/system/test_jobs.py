@@ -86,3 +86,14 @@ def test_bad_job_ids_are_refused(engine):
         with refused(422, "invalid", "1 to 64"):
             engine.client.start_job(name)
     assert engine.client.jobs() == []
+
+
+def test_a_gpu_that_is_lost_fails_the_jobs_health_and_names_its_gap(engine):
+    engine.client.set_health_watch(0, ["memory"])
+    engine.sim("lose", 0)
+    until(lambda: engine.states()[0], "lost")
+    engine.client.start_job("sick")
+    until(
+        lambda: (gaps(engine, "sick")[0], engine.client.job("sick")["summary"]["health"]),
+        (["lost"], {"driver": "failure"}),
+    )

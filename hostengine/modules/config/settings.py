@@ -65,11 +65,18 @@ def check(gpu: Gpu, name: str, value: Any, values: Mapping[int, Any]) -> None:
     if name == "power_limit_w":
         require_range(what, value, values[MIN_POWER], values[MAX_POWER])
     elif name == "locked_clocks_mhz" and value != DEFAULT_CLOCKS:
-        require_range(f"the upper of {what}", value[1], 1, values[MAX_CLOCK])
-        require_range(f"the lower of {what}", value[0], 0, value[1])
+        lowest = min((sm for _, sm in _pairs(values)), default=1)
+        require_range(f"the highest of {what}", value[1], lowest, values[MAX_CLOCK])
+        if value[0] > value[1]:
+            raise Refusal(Code.INVALID, f"{name} must have the lowest clock first, not {as_text(value)}")
     elif name == "application_clocks_mhz" and value != DEFAULT_CLOCKS:
-        pairs = [tuple(map(int, pair.split(","))) for pair in values[CLOCK_PAIRS].split()]
+        pairs = _pairs(values)
         if value not in pairs:
             nearest = sorted(pairs, key=lambda pair: (abs(pair[0] - value[0]), abs(pair[1] - value[1])))[:3]
             offer = f"such as {' or '.join(f'{memory},{sm}' for memory, sm in nearest)}, or 0,0 for the default"
             raise Refusal(Code.INVALID, f"{what} must be a pair that `dcgmi_py discovery -i c` lists, {offer}")
+
+
+def _pairs(values: Mapping[int, Any]) -> list[tuple[int, ...]]:
+    listed = "" if isinstance(values[CLOCK_PAIRS], Missing) else values[CLOCK_PAIRS]
+    return [tuple(map(int, pair.split(","))) for pair in listed.split()]

@@ -37,6 +37,10 @@ from hostengine.modules.config.settings import (
 DRIFT_INTERVAL_S = 2
 
 
+class NotMade(Refusal):
+    """The driver turned a setting down."""
+
+
 @dataclass
 class Target:
     session: Session | None  # The driver process under which it was last seen to.
@@ -59,6 +63,20 @@ class Config(Module):
 
     async def view(self, gpu: Gpu) -> types.Config:
         return self._view(gpu, await self._engine.requests.read(gpu, SHOWN))
+
+    async def views(self, group: int) -> list[types.Config]:
+        """A GPU that does not answer has that as the reason for each value."""
+
+        async def view(gpu: Gpu) -> types.Config:
+            try:
+                return await self.view(gpu)
+            except Refusal as refusal:
+                if refusal.code is not Code.NO_ANSWER:
+                    raise
+                reason = Missing(gpu.state) if gpu.state in (GpuState.LOST, GpuState.HUNG) else Missing.TIMED_OUT
+                return self._view(gpu, dict.fromkeys(SHOWN, reason))
+
+        return await asyncio.gather(*map(view, changes.attached_gpus(self._node, group, whole=True)))
 
     async def set(self, group: int, settings: Settings) -> list[types.Config]:
         if not settings:
@@ -132,7 +150,7 @@ class Config(Module):
     async def _apply(self, wanted: Mapping[Gpu, Settings], kind: str) -> list[types.Config]:
         bindings, before = {gpu: gpu.binding for gpu in wanted}, dict[Gpu, dict[int, Value]]()
         for gpu, settings in wanted.items():
-            limits = [MIN_POWER, MAX_POWER, MAX_CLOCK, *[CLOCK_PAIRS] * ("application_clocks_mhz" in settings)]
+            limits = [MIN_POWER, MAX_POWER, MAX_CLOCK, *[CLOCK_PAIRS] * any("clocks" in name for name in settings)]
             before[gpu] = dict((await self._engine.requests.send(gpu, [*SHOWN, *limits])).values)
             for name, value in settings.items():
                 check(gpu, name, value, before[gpu])
@@ -166,9 +184,8 @@ class Config(Module):
                     undo.append((gpu, name, old))
                     try:
                         after[gpu] = await self._make(gpu, name, wanted[gpu][name])
-                    except Refusal as refusal:
-                        if refusal.code not in (Code.NO_ANSWER, Code.DETACHED):  # Else it may have been made.
-                            undo.pop()
+                    except NotMade:  # After any other failure it may have been made, or something like it.
+                        undo.pop()
                         raise
         except Refusal as refusal:
             raise Refusal(refusal.code, f"{refusal}. {await self._roll_back(undo)}") from None
@@ -179,7 +196,7 @@ class Config(Module):
         if reply.refusal:
             reason, text = reply.refusal
             text = "no permission: the engine must run as root" if reason is Missing.NO_PERMISSION else text
-            raise Refusal(CODES.get(reason, Code.CONFIG_FAILED), f"cannot set {what} on GPU {gpu.id}: {text}")
+            raise NotMade(CODES.get(reason, Code.CONFIG_FAILED), f"cannot set {what} on GPU {gpu.id}: {text}")
         found = current(name, reply.values)
         if not (isinstance(found, Missing) or value == DEFAULT_CLOCKS or agrees(found, value)):
             raise Refusal(Code.CONFIG_FAILED, f"GPU {gpu.id} took {what}, but shows {as_text(found)}")

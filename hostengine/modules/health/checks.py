@@ -15,15 +15,17 @@ from hostengine.core.module import Module
 from hostengine.core.node import Node
 from hostengine.core.plan import LiveWatch
 from hostengine.core.problems import Problem
+from hostengine.core.records import LINKS
 from hostengine.core.states import Detail, GpuState, Notice
-from hostengine.core.xids import meaning
-from hostengine.modules.health import faults, incidents
+from hostengine.core.xids import Raised, meaning
+from hostengine.modules.health import incidents
 from hostengine.modules.health.evidence import WINDOW_S, Evidence, NoValue, Past
-from hostengine.modules.health.incidents import XID_WARNING_S, Incident, owner
-from hostengine.modules.health.rules import COUNTERS, FAILURE, RECOVERY, RULES, SYSTEMS, WARNING, Rule
+from hostengine.modules.health.faults import Faults
+from hostengine.modules.health.incidents import Incident, owner
+from hostengine.modules.health.rules import COUNTERS, FAILURE, RECOVERY, RULES, SYSTEMS, Rule
 
-ESCALATING = ("double_bit_ecc", "recovery_action")  # With the XIDs, these are what a reset should cure.
-INSPECT = "Take the GPU out of use and inspect the hardware: resets have not cured this"
+# The rules that need their own system watched. What the driver asks for counts under any watch.
+OPTIONAL = {rule.name: rule.system for rule in RULES if rule.name != "recovery_action"}
 
 
 def fields_of(systems: Iterable[str]) -> tuple[int, ...]:
@@ -50,9 +52,9 @@ class Health(Module):
         self.incidents: dict[str, Incident] = {}  # By key.
         self.unchecked: dict[Gpu, list[Rule]] = {}  # What the GPU does not support.
         self.checked: dict[Gpu, set[str]] = {}  # The systems in which some rule could be judged.
-        self._node, self._started = node, started
-        self._pasts: dict[Gpu, Past] = {}
-        self._faults = node.definitions.faults
+        self._node = node
+        self._pasts: dict[tuple[Gpu, str], Past] = {}  # By system.
+        self._faults = Faults(node, started)
         self._announced: dict[str, Incident] = {}
 
     # What clients ask.
@@ -64,9 +66,9 @@ class Health(Module):
         return LiveWatch(fields_of(watch.systems), watch.interval_s, group)
 
     def of(self, gpus: Sequence[Gpu | None], systems: Iterable[str] = SYSTEMS) -> list[Incident]:
-        """None stands for the node. A GPU that is dead or has raised a fatal XID shows under any systems."""
+        """None stands for the node. A GPU that is dead, or needs a recovery, shows under any systems."""
         found = (incident for incident in self.incidents.values() if incident.gpu in gpus)
-        return [i for i in found if i.system in systems or (i.severity == FAILURE and not _is_of_a_rule(i))]
+        return [i for i in found if i.system in systems or (i.severity == FAILURE and i.rule not in OPTIONAL)]
 
     def acknowledgement(self, incident: Incident) -> Acknowledgement | None:
         found = self._node.definitions.acknowledgements.get(incident.key)
@@ -84,7 +86,9 @@ class Health(Module):
 
     def failures(self, gpu: Gpu, values: Mapping[int, Value]) -> list[str]:
         """What counts against using a GPU, watched or not, given fresh values of ALL_FIELDS."""
-        judged = (self._judge(gpu, rule, Evidence(values, self._pasts.get(gpu) or Past())) for rule in RULES)
+        judged = (
+            self._judge(gpu, rule, Evidence(values, self._pasts.get((gpu, rule.system)) or Past())) for rule in RULES
+        )
         found = [*self.of([gpu]), *(incident for incident in judged if incident)]
         return [i.message for i in found if i.severity == FAILURE and not self.acknowledgement(i)]
 
@@ -104,50 +108,47 @@ class Health(Module):
 
     def notice(self, kind: str, text: str, incident: Incident, **more: Detail) -> Notice:
         data = {"incident": incident.id, "system": incident.system, "severity": incident.severity, **more}
-        data |= {"action": incident.action, "injected": incident.is_injected}
+        data |= {"action": incident.action, "injected": incident.is_injected, "since": incident.since}
         text = f"{text}: {incident.message}"
         return incident.gpu.notice(kind, text, **data) if incident.gpu else Notice(kind, f"the node {text}", data=data)
 
     # What the node asks.
 
     def follow(self) -> Iterator[LiveWatch]:
-        self.systems, intervals = {}, dict[Gpu, float]()
+        self.systems, intervals = {}, dict[tuple[Gpu, str], float]()
         for group, watch in self._node.definitions.health.items():
             for gpu in self._node.gpus_under(group):
                 self.systems.setdefault(gpu, set()).update(watch.systems)
-                intervals[gpu] = max(watch.interval_s, intervals.get(gpu, 0))
+                intervals |= {(gpu, s): min(watch.interval_s, intervals.get((gpu, s), inf)) for s in watch.systems}
             yield self.watch_of(group)
-        self._pasts = {gpu: self._pasts.get(gpu) or Past() for gpu in self.systems}
-        for gpu, past in self._pasts.items():
-            past.window_s = max(WINDOW_S, 2 * intervals[gpu])
+        self._pasts = {key: self._pasts.get(key) or Past() for key in intervals}
+        for key, past in self._pasts.items():
+            past.window_s = max(WINDOW_S, 2 * intervals[key])
 
     def hear(self, notice: Notice, now: float) -> None:
-        node, data = self._node, notice.data
-        time = now + node.clock_offset
-        if notice.gpu is None or not (gpu := node.inventory.gpus.get(notice.gpu)):
-            return
-        if notice.kind == "gpu_detached":
-            # What a value shows is still there after a mere detach, and is the same fault.
-            self._faults = faults.close(self._faults, lambda f: f.uuid == gpu.uuid and f.rule not in ESCALATING, time)
-            self._pasts.pop(gpu, None)
+        node = self._node
+        if notice.kind == "gpu_detached" and notice.gpu is not None and (gpu := node.inventory.gpus.get(notice.gpu)):
+            self._faults.close_xids(gpu)
+            self._pasts = {key: Past() if key[0] is gpu else past for key, past in self._pasts.items()}
             self.incidents = {key: incident for key, incident in self.incidents.items() if incident.gpu is not gpu}
             self._forget_acknowledgements([key for key in node.definitions.acknowledgements if owner(gpu) in key])
-        elif notice.kind == "xid" and gpu.is_attached and data["severity"] != "application" and not data["injected"]:
-            time -= float(data["age_s"] or 0)
-            fault = Fault(owner(gpu), f"xid_{data['xid']}", str(data["severity"]), node.stay(gpu), time, time)
-            self._faults = faults.add(self._faults, fault)
+
+    def hear_xid(self, raised: Raised, now: float) -> None:
+        self._faults.add_xid(raised)
 
     def review(self, now: float) -> None:
         node, time = self._node, now + self._node.clock_offset
         self.unchecked, self.checked = {}, {}
+        self._faults.update(now)
         found = [incidents.of_problem(problem) for problem in node.problems]
         for gpu in node.inventory.attached:
-            found += [*self._check(gpu, now), *self._of_xids(gpu, now)]
+            found += [*self._check(gpu, now), *self._faults.xids_of(gpu, now), *self._drilled_xid(gpu, now)]
             found += [incidents.of_sickness(gpu)] if gpu.state is not GpuState.OK else []
-        self._update_faults(found, time)
         for incident in found:
+            self._faults.escalate(incident, time)
             old = self.incidents.get(incident.key)
             incident.since = incident.since or (old.since if old else time)
+        self._faults.store()
         before, self.incidents = self.incidents, {incident.key: incident for incident in found}
         node.revision += before.keys() != self.incidents.keys()
         self._announce()
@@ -157,10 +158,18 @@ class Health(Module):
         if not (systems := self.systems.get(gpu)):
             return
         values = {field: self._node.latest(gpu, field, now) for field in fields_of(systems)}
-        past, injected = self._pasts.setdefault(gpu, Past()), self._node.injected(gpu, now)
-        past.note(values, COUNTERS, now)
+        injected, pasts = self._node.injected(gpu, now), {system: self._pasts[gpu, system] for system in systems}
+        for system, past in pasts.items():
+            past.note(values, COUNTERS.get(system, ()), now)
+        if "nvlink" in pasts:  # A GPU is on the same switches as the others of its model.
+            twins = (other for other in self._node.inventory.attached if _model(other) == _model(gpu))
+            found = (self._node.record(twin, LINKS, now) for twin in twins)
+            pasts["nvlink"].has_switches |= any(
+                link.is_switched for f in found if not isinstance(f, Missing) for link in f
+            )
         gaps: dict[str, dict[int, Missing]] = {system: {} for system in SYSTEMS}
-        for rule in (rule for rule in RULES if rule.system in systems):
+        for rule in (rule for rule in RULES if rule.system in systems or rule.name not in OPTIONAL):
+            past = pasts.get(rule.system) or Past()
             incident = self._judge(gpu, rule, evidence := Evidence(values, past), now)
             unread = {field: why for field, why in evidence.gaps.items() if why is not Missing.NOT_SUPPORTED}
             gaps[rule.system] |= unread
@@ -186,49 +195,18 @@ class Health(Module):
         with suppress(NoValue):
             verdict, evidence.is_void = rule.judge(evidence), False
             if verdict:
-                mark = f"{verdict.severity} {evidence.seen if rule.counts else ''}"
+                mark = f"{verdict.severity} {evidence.read if rule.counts else ''}"
                 incident = Incident(gpu, rule.name, rule.system, *verdict, rule.clears, evidence.seen, mark)
                 incident.held_until = now + rule.hold_s
                 return incident
         return None
 
-    def _of_xids(self, gpu: Gpu, now: float) -> Iterator[Incident]:
+    def _drilled_xid(self, gpu: Gpu, now: float) -> Iterator[Incident]:
         node, time = self._node, now + self._node.clock_offset
-        for fault in self._faults:
-            if (fault.uuid, fault.stay) == (owner(gpu), node.stay(gpu)) and fault.rule.startswith("xid_"):
-                # The GPU may have been reset while no engine was there to see it.
-                may_be_cured = fault.last < self._started and node.latest(gpu, RECOVERY, now) == 0
-                yield incidents.of_xid(gpu, fault, may_be_cured)
         code = node.injected(gpu, now).get(XID.id)
         if code is not None and (severity := meaning(int(code)).severity) != "application":
             drill = incidents.of_xid(gpu, Fault(owner(gpu), f"xid_{code}", severity, None, time, time))
             yield _as_drill(replace(drill, since=None))
-
-    def _update_faults(self, found: list[Incident], time: float) -> None:
-        node = self._node
-        fatal = {(i.gpu, i.rule): i for i in found if i.gpu and i.severity == FAILURE and not i.is_injected}
-        gpus = {owner(gpu): gpu for gpu in node.inventory.attached}
-
-        def is_over(fault: Fault) -> bool:
-            if not (gpu := gpus.get(fault.uuid)):
-                return time - fault.last > faults.REMEMBERED_S
-            if fault.rule in ESCALATING:
-                (field,) = next(rule.fields for rule in RULES if rule.name == fault.rule)
-                has_faded = node.latest(gpu, field, time - node.clock_offset) == 0
-            else:
-                has_faded = fault.severity == WARNING and time - fault.last > XID_WARNING_S
-            return has_faded or fault.stay != node.stay(gpu)
-
-        self._faults = faults.close(self._faults, is_over, time)
-        for (gpu, rule), incident in fatal.items():
-            fault = faults.find_open(self._faults, owner(gpu), rule)
-            if not fault and rule in ESCALATING:
-                self._faults = faults.add(self._faults, Fault(owner(gpu), rule, FAILURE, node.stay(gpu), time, time))
-            incident.since = fault.since if fault else incident.since
-            if (returns := faults.returns(self._faults, owner(gpu), rule)) >= faults.RETURNS_TO_ESCALATE:
-                incident.action, incident.evidence = INSPECT, {**incident.evidence, "returns": returns}
-        if (stored := self._faults) != node.definitions.faults:
-            node.amend(lambda definitions: replace(definitions, faults=stored))
 
     def _announce(self) -> None:
         """Journal what a watch covers: each incident when it is raised, when it gets worse, and when it goes."""
@@ -245,7 +223,7 @@ class Health(Module):
         for key, new in current.items():
             was = self._announced.get(key)
             is_reopened = key in node.definitions.acknowledgements and not self.acknowledgement(new)
-            if not was or was.severity != new.severity or is_reopened:
+            if (not was or was.severity != new.severity or is_reopened) and not self.acknowledgement(new):
                 node.notices.append(self.notice("health_incident", f"has a health {new.severity}", new))
         self._announced = current
 
@@ -253,10 +231,10 @@ class Health(Module):
         if not incident.gpu:
             return bool(self._node.definitions.health)
         systems = self.systems.get(incident.gpu, ())
-        return incident.system in systems or (bool(systems) and not _is_of_a_rule(incident))
+        return incident.system in systems or (bool(systems) and incident.rule not in OPTIONAL)
 
     def _mark(self, incident: Incident) -> str:
-        return f"{self._node.stay(incident.gpu)} {incident.mark}" if incident.gpu else incident.mark
+        return f"{self._node.stay(incident.gpu.binding)} {incident.mark}" if incident.gpu else incident.mark
 
     def _has_lapsed(self, key: str, now: float) -> bool:
         if incident := self.incidents.get(key):
@@ -264,19 +242,21 @@ class Health(Module):
         # After a restart or in a detach, the incident may only be yet to come back.
         node = self._node
         gpus = [gpu for gpu in node.inventory.attached if key.startswith(owner(gpu))]
-        is_known = all(g.state is GpuState.OK and node.has_read([g], self._watched_fields(g), now) for g in gpus)
+        is_known = all(self._has_judged(gpu, key.split("/")[1], now) for gpu in gpus)
         return node.supervisor.is_settled and not node.definitions.is_latched and is_known
 
-    def _watched_fields(self, gpu: Gpu) -> tuple[int, ...]:
-        return fields_of(self.systems[gpu]) if gpu in self.systems else ()
+    def _has_judged(self, gpu: Gpu, rule: str, now: float) -> bool:
+        systems = self.systems.get(gpu, set())
+        is_watched = OPTIONAL[rule] in systems if rule in OPTIONAL else bool(systems)
+        return is_watched and gpu.state is GpuState.OK and self._node.has_read([gpu], fields_of(systems), now)
 
     def _forget_acknowledgements(self, keys: list[str]) -> None:
         if keys:
             self._node.amend(lambda old: replace(old, acknowledgements=without(old.acknowledgements, *keys)))
 
 
-def _is_of_a_rule(incident: Incident) -> bool:
-    return any(rule.name == incident.rule for rule in RULES)
+def _model(gpu: Gpu) -> str | None:
+    return gpu.identity.name if gpu.identity else None
 
 
 def _as_drill(incident: Incident) -> Incident:

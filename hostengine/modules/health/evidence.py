@@ -21,11 +21,11 @@ class Past:
     def __init__(self) -> None:
         self.window_s: float = WINDOW_S
         self.links_seen_up: set[int] = set()
+        self.has_switches = False
         self._totals: dict[int, float] = {}
         self._steps: dict[int, deque[tuple[float, float]]] = {}
 
     def note(self, values: Mapping[int, Value], counters: Iterable[int], now: float) -> None:
-        self._totals = {field: total for field, total in self._totals.items() if field in values}
         for counter in counters:
             steps = self._steps.setdefault(counter, deque())
             if not isinstance(total := values.get(counter, Missing.NO_SAMPLE), str):
@@ -48,9 +48,14 @@ class Evidence:
     values: Mapping[int, Value]
     past: Past
     injected: Mapping[int, Value] = field(default_factory=dict)
-    seen: dict[str, Value] = field(default_factory=dict)
+    read: dict[str, Value] = field(default_factory=dict)
+    quiet: set[str] = field(default_factory=set)  # Counters that did not rise, and so are no evidence.
     gaps: dict[int, Missing] = field(default_factory=dict)
     is_void: bool = True  # The rule came to no verdict, good or bad.
+
+    @property
+    def seen(self) -> dict[str, Value]:
+        return {name: value for name, value in self.read.items() if name not in self.quiet}
 
     def __getitem__(self, field_id: int) -> float:
         return self.total([field_id])
@@ -58,15 +63,18 @@ class Evidence:
     def total(self, fields: Iterable[int]) -> float:
         return sum(self._numbers(fields).values())
 
+    def highest(self, fields: Iterable[int]) -> float:
+        return max(self._numbers(fields).values())
+
     def rise(self, counters: Iterable[int]) -> float:
-        """Within the window. Only the counters that rose stay as evidence."""
+        """Within the window."""
         rises = {}
         for counter, total in self._numbers(counters).items():
             real = self.values[counter]
             added = max(0, total - (0 if isinstance(real, str) else real))
             rises[counter] = self.past.rise(counter) + added
             if not rises[counter]:
-                del self.seen[FIELDS[counter].metric]
+                self.quiet.add(FIELDS[counter].metric)
         return sum(rises.values())
 
     @property
@@ -80,7 +88,7 @@ class Evidence:
         """Those that have a value. Each generation of GPU has only some of a kind of counter."""
         values = {field_id: self.injected.get(field_id, self.values[field_id]) for field_id in fields}
         numbers = {field_id: value for field_id, value in values.items() if not isinstance(value, str)}
-        self.seen |= {FIELDS[field_id].metric: value for field_id, value in numbers.items()}
+        self.read |= {FIELDS[field_id].metric: value for field_id, value in numbers.items()}
         self.gaps |= {field_id: value for field_id, value in values.items() if isinstance(value, Missing)}
         if not numbers:
             raise NoValue

@@ -48,7 +48,8 @@ class Incident:
 
 
 def owner(gpu: Gpu | None) -> str:
-    return (gpu.uuid or gpu.binding.bus_id) if gpu else "node"
+    """By slot, since a GPU that is lost at the start has no UUID."""
+    return gpu.binding.bus_id if gpu else "node"
 
 
 def of_problem(problem: Problem) -> Incident:
@@ -83,8 +84,17 @@ def of_xid(gpu: Gpu, fault: Fault, may_be_cured: bool = False) -> Incident:
     clears = clears if fault.severity == FAILURE else f"an hour after the last one, or {clears}"
     severity = WARNING if may_be_cured else fault.severity
     if severity != fault.severity:
-        message += ". That was before the engine started, and the driver asks for no recovery now"
+        message += ". The driver asks for no recovery now, so the GPU may have been reset since"
     evidence: dict[str, Value] = {"xid": code, "count": fault.count, "last_time": fault.last}
     return Incident(
-        gpu, fault.rule, system, severity, message, advice, clears, evidence, str(fault.count), since=fault.since
+        gpu,
+        fault.rule,
+        system,
+        severity,
+        message,
+        advice,
+        clears,
+        evidence,
+        f"{fault.severity} {fault.count}",
+        since=fault.since,
     )

@@ -20,6 +20,7 @@ AT_RESET = "when a reset of the GPU has cleared the value"
 NEVER = "only with another card, as the value lasts for this one's life: acknowledge it to keep using the GPU"
 WHEN_QUIET = "when the counter has been quiet for a minute, or for two intervals if that is longer"
 AFTER_HOLD = f"{HOLD_S // 60} minutes after the counters have become quiet"
+AFTER_A_MINUTE = "a minute after it was last seen"  # For what comes and goes by the second.
 WHEN_GONE = "as soon as that is no longer so"
 
 
@@ -39,7 +40,7 @@ class Rule(NamedTuple):
 
     @property
     def hold_s(self) -> float:
-        return HOLD_S if self.clears == AFTER_HOLD else 0
+        return {AFTER_HOLD: HOLD_S, AFTER_A_MINUTE: 60}.get(self.clears, 0)
 
 
 RULES: list[Rule] = []
@@ -62,7 +63,7 @@ REPLAYS, GENERATION, WIDTH = _all("PCIE_", "REPLAY_TOTAL MAX_LINK_GEN LINK_WIDTH
 DOUBLE_BIT, UNREPAIRABLE, SRAM, INFOROM = _all("", "ECC_DBE_VOL_TOTAL MEMORY_UNREPAIRABLE SRAM_EXCEEDED INFOROM_VALID")
 RETIRED_SBE, RETIRED_DBE, RETIRING = _all("RETIRED_", "SBE DBE PENDING")
 REMAPPED, REMAP_FAILED, REMAPPING = _all("ROW_REMAP_", "UNCORRECTABLE_TOTAL FAILED PENDING")
-TEMP, MAX_TEMP, SLOWDOWN_TEMP = _all("", "GPU_TEMP GPU_MAX_OP_TEMP SLOWDOWN_TEMP")
+TEMP, MAX_TEMP, SLOWDOWN_TEMP, MARGIN = _all("", "GPU_TEMP GPU_MAX_OP_TEMP SLOWDOWN_TEMP GPU_TEMP_LIMIT")
 MEMORY_TEMP, MAX_MEMORY_TEMP, THROTTLED_NS = _all("", "MEMORY_TEMP MEM_MAX_OP_TEMP THERMAL_VIOLATION")
 POWER, CLOCK_EVENTS, RECOVERY, MIG = _all("", "POWER_USAGE CLOCKS_EVENT_REASONS GPU_RECOVERY_ACTION MIG_MODE")
 FABRIC_STATE, FABRIC_HEALTH = _all("FABRIC_", "MANAGER_STATUS HEALTH_MASK")
@@ -75,7 +76,8 @@ LINK_ERRORS = _all(
     RX_PACKET_MALFORMED_TOTAL RX_PACKET_DROPPED_TOTAL RX_ERROR_TOTAL RX_REMOTE_ERROR_TOTAL RX_GENERAL_ERROR_TOTAL
     RX_SYMBOL_ERROR_TOTAL INTEGRITY_ERROR_TOTAL EFFECTIVE_ERROR_TOTAL""",
 )
-COUNTERS = (REPLAYS, THROTTLED_NS, *LINK_CRC, *LINK_RECOVERIES, *LINK_ERRORS)  # Judged by their rise.
+# Judged by their rise.
+COUNTERS = {"pcie": [REPLAYS], "thermal": [THROTTLED_NS], "nvlink": [*LINK_CRC, *LINK_RECOVERIES, *LINK_ERRORS]}
 
 GIGATRANSFERS = (2.5, 5, 8, 16, 32, 64)  # A second, by PCIe generation.
 HW_SLOWDOWN, SW_THERMAL, HW_THERMAL, POWER_BRAKE = 0x8, 0x20, 0x40, 0x80
@@ -141,8 +143,10 @@ def inforom_corrupt(e: Evidence) -> Verdict | None:
     return _if(not e[INFOROM], WARNING, "the InfoROM fails its checksum", "Have the vendor flash the InfoROM again")
 
 
-@rule("thermal", (TEMP, MAX_TEMP), WHEN_GONE, counts=False)
+@rule("thermal", (TEMP, MAX_TEMP, MARGIN), WHEN_GONE, counts=False)
 def gpu_hot(e: Evidence) -> Verdict | None:
+    if e.values[MAX_TEMP] is Missing.NOT_SUPPORTED:  # From Ada on, NVML may give only the distance to the limit.
+        return _if(e[MARGIN] < 0, WARNING, f"the GPU is {-e[MARGIN]} C over its operating limit", COOLING)
     message = f"the GPU is at {e[TEMP]} C, over its operating limit of {e[MAX_TEMP]} C"
     return _if(e[TEMP] > e[MAX_TEMP], WARNING, message, COOLING)
 
@@ -166,12 +170,12 @@ def thermal_throttling(e: Evidence) -> Verdict | None:
     return _if(throttled_ms, WARNING, f"heat held the clocks down for {_lately(e, ceil(throttled_ms), 'ms')}", COOLING)
 
 
-@rule("thermal", [CLOCK_EVENTS], WHEN_GONE, counts=False)
+@rule("thermal", [CLOCK_EVENTS], AFTER_A_MINUTE, counts=False)
 def thermal_slowdown(e: Evidence) -> Verdict | None:
     return _if(int(e[CLOCK_EVENTS]) & (SW_THERMAL | HW_THERMAL), WARNING, "heat is holding the clocks down", COOLING)
 
 
-@rule("power", (POWER, CLOCK_EVENTS), WHEN_GONE, counts=False)
+@rule("power", (POWER, CLOCK_EVENTS), AFTER_A_MINUTE, counts=False)
 def power_brake(e: Evidence) -> Verdict | None:
     """The power cap is left out: a busy GPU is meant to reach it."""
     events = int(e.total([POWER, CLOCK_EVENTS]) and e[CLOCK_EVENTS])  # An unreadable draw is missing data too.
@@ -221,7 +225,7 @@ def nvlink_recoveries(e: Evidence) -> Verdict | None:
 
 @rule("nvlink", (EFFECTIVE_BER, SYMBOL_BER), WHEN_GONE, counts=False)
 def nvlink_error_ratio(e: Evidence) -> Verdict | None:
-    ratio = max(e[EFFECTIVE_BER], e[SYMBOL_BER])
+    ratio = e.highest([EFFECTIVE_BER, SYMBOL_BER])
     return _if(ratio > 1e-12, FAILURE, f"the NVLink error ratio is {ratio:.1e}, over 1e-12", CHECK_LINKS)
 
 
@@ -231,12 +235,14 @@ def nvlink_down(e: Evidence) -> Verdict | None:
     if any(link.is_up is None for link in links):
         e.gaps[LINKS.id] = Missing.FAILED
     # MIG turns the links off, and a card without a bridge has every link down for good.
-    if e.values[MIG] == 1 or not (e.past.links_seen_up or any(link.is_up for link in links)):
+    if e.values[MIG] == 1 or not (e.past.has_switches or e.past.links_seen_up or any(link.is_up for link in links)):
         e.gaps.setdefault(LINKS.id, Missing.NOT_SUPPORTED)
         raise NoValue
     down = [link.number for link in links if link.is_up is False]
-    e.seen["links_down"] = numbers = ", ".join(map(str, down))
-    is_needed = e.past.links_seen_up.intersection(down) or any(link.is_switched for link in links)
+    e.read["links_down"] = numbers = ", ".join(map(str, down))
+    is_needed = (
+        e.past.links_seen_up.intersection(down) or e.past.has_switches or any(link.is_switched for link in links)
+    )
     action = "Reset the GPU. If the link stays down, check its bridge or the baseboard, and Fabric Manager's log"
     return _if(down, FAILURE if is_needed else WARNING, f"these NVLinks are down: {numbers}", action)
 

@@ -1,8 +1,9 @@
 """Adds one running job's samples to its tallies."""
 
-from collections.abc import Container
-from copy import deepcopy
+from collections.abc import Container, Mapping
+from copy import copy
 from dataclasses import replace
+from typing import Any
 
 from hostengine.core.declared import Gap, Increase, Job, Spread, Tally, Usage
 from hostengine.core.fields import Missing
@@ -17,12 +18,18 @@ GAPS = 32
 XIDS = 10
 PROCESS_LIMIT = 64
 
+Samples = list[tuple[int, float, Any]]  # Each field, with the time and the value of its newest sample.
+
+
+def samples_of(node: Node, gpu: Gpu, now: float) -> Samples:
+    return [(field, node.sampled_at(gpu, field), node.latest(gpu, field, now)) for field in FIELDS]
+
 
 class Recorder:
     def __init__(self, node: Node, job: Job, interval_s: float, since: float) -> None:
         """It takes no sample from before `since`, which would count what happened before the job."""
         self.job, self.interval_s = job, interval_s
-        self.tallies = deepcopy(dict(job.tallies))
+        self.tallies = _copied(job.tallies)
         self.interruptions: dict[str, str] = {}  # Why a GPU is not being seen.
         self._node, self._since = node, since
         self._last: dict[tuple[str, int], tuple[float, float]] = {}  # The time and value of each field's sample.
@@ -34,7 +41,7 @@ class Recorder:
             self.tallies[uuid], self._seen_at[uuid] = Tally(at + self._node.clock_offset), at
 
     def snapshot(self) -> Job:
-        return replace(self.job, tallies=deepcopy(self.tallies))
+        return replace(self.job, tallies=_copied(self.tallies))
 
     def closed(self, now: float, skipping: Container[str]) -> Job:
         """A snapshot that also states the gaps which are still open."""
@@ -44,22 +51,24 @@ class Recorder:
                 _add_gap(tally, time, reason)
         return job
 
-    def interrupt(self, uuid: str, reason: str) -> None:
+    def interrupt(self, uuid: str, reason: str, now: float) -> None:
         """What the counters do from here until the GPU is seen again may not be this job's doing."""
-        self.interruptions.setdefault(uuid, reason)
-        self._last = {key: sample for key, sample in self._last.items() if key[0] != uuid}
+        if (before := self.interruptions.get(uuid)) != reason:
+            if before:
+                _add_gap(tally := self.tallies[uuid], time := now + self._node.clock_offset, before)
+                tally.seen_until = time
+            self.interruptions[uuid] = reason
+            self._last = {key: sample for key, sample in self._last.items() if key[0] != uuid}
 
-    def count_xid(self, uuid: str, code: int, time: float) -> None:
+    def count_xid(self, uuid: str, code: int, time: float, times: int = 1) -> None:
         if time >= self.job.start:  # The kernel log also has older ones.
             tally = self.tallies[uuid]
-            tally.xids[code] = tally.xids.get(code, 0) + 1
-            tally.first_xids = [*tally.first_xids, (time, code)][:XIDS]
+            tally.xids[code] = tally.xids.get(code, 0) + times
+            tally.first_xids = [*tally.first_xids, *[(time, code)] * min(times, XIDS)][:XIDS]
 
-    def take(self, gpu: Gpu, health: dict[str, str] | None, now: float) -> None:
-        node, uuid = self._node, gpu.uuid or ""
-        tally, newest = self.tallies[uuid], 0.0
-        for field in FIELDS:
-            value, at = node.latest(gpu, field, now), node.sampled_at(gpu, field)
+    def take(self, uuid: str, samples: Samples, health: dict[str, str] | None) -> None:
+        node, tally, newest = self._node, self.tallies[uuid], 0.0
+        for field, at, value in samples:
             last = self._last.get((uuid, field))
             if isinstance(value, Missing):
                 tally.missing[field] = value
@@ -70,7 +79,7 @@ class Recorder:
                 number = value if isinstance(value, int | float) else 0
                 self._last[uuid, field] = (at, number)
                 if field == PROCESSES.id:
-                    self._take_processes(tally, node.record(gpu, PROCESSES, now), at + node.clock_offset, weight)
+                    self._take_processes(tally, value, at + node.clock_offset, weight)
                 elif field not in COUNTERS:
                     tally.spreads[field] = _spread(tally.spreads.get(field), number, weight)
                 elif last:
@@ -94,9 +103,9 @@ class Recorder:
         is_late = now - self._seen_at.get(uuid, self._since) > self._gap_s
         return self.interruptions.get(uuid) or ("no_samples" if is_late else None)
 
-    def _take_processes(self, tally: Tally, found: tuple[Process, ...] | Missing, time: float, weight: float) -> None:
+    def _take_processes(self, tally: Tally, found: tuple[Process, ...], time: float, weight: float) -> None:
         tally.has_seen_processes = True
-        for pid, memory, sm_percent, memory_percent in () if isinstance(found, Missing) else found:
+        for pid, memory, sm_percent, memory_percent in found:
             if pid not in tally.processes and len(tally.processes) >= PROCESS_LIMIT and pid != self.job.pid:
                 tally.has_more_processes = True
                 continue
@@ -108,6 +117,11 @@ class Recorder:
                 old.sm_percent if sm_percent is None else _spread(old.sm_percent, sm_percent, weight),
                 old.memory_percent if memory_percent is None else _spread(old.memory_percent, memory_percent, weight),
             )
+
+
+def _copied(tallies: Mapping[str, Tally]) -> dict[str, Tally]:
+    """What their lists and mappings hold never changes."""
+    return {uuid: Tally(**{name: copy(part) for name, part in vars(tally).items()}) for uuid, tally in tallies.items()}
 
 
 def _spread(old: Spread | None, value: float, seconds: float) -> Spread:

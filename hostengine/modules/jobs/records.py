@@ -17,9 +17,10 @@ from hostengine.core.module import Module
 from hostengine.core.node import Node
 from hostengine.core.plan import LiveWatch
 from hostengine.core.records import PROCESSES
-from hostengine.core.states import GpuState, Notice
+from hostengine.core.states import GpuState
+from hostengine.core.xids import Raised, meaning
 from hostengine.engine import Engine
-from hostengine.modules.jobs.recorder import FIELDS, Recorder
+from hostengine.modules.jobs.recorder import FIELDS, Recorder, samples_of
 
 INTERVAL_S = 1
 STORE_S = 30  # What a crash can lose. It shows as a gap.
@@ -32,6 +33,7 @@ class Jobs(Module):
         self._engine, self._node, self._health = engine, engine.node, health
         self._watched: dict[Gpu, tuple[int, float]] = {}  # For processes: by which group, and how often.
         self._left: dict[str, set[str]] = {}  # The GPUs that each process is no longer on.
+        self._taken: dict[Gpu, object] = {}
         self._store_at = time.monotonic() + STORE_S
         self._recorders: dict[str, Recorder] = {}
         for key, job in engine.node.definitions.jobs.items():
@@ -101,7 +103,7 @@ class Jobs(Module):
     # What the node asks.
 
     def follow(self) -> Iterator[LiveWatch]:
-        node, stored = self._node, self._node.definitions.jobs
+        node, stored, self._taken = self._node, self._node.definitions.jobs, {}
         for key, recorder in list(self._recorders.items()):
             job = stored.get(key)
             if key.startswith(JOB) and not (job and job.end is None and job.start == recorder.job.start):
@@ -116,22 +118,24 @@ class Jobs(Module):
         self._watched = {gpu: watch for watch in watches for gpu in node.gpus_under(watch[0])}
         yield from (LiveWatch(FIELDS, interval_s, group) for group, interval_s in watches)
 
-    def hear(self, notice: Notice, now: float) -> None:
-        uuid, data = notice.uuid or "", notice.data
-        for _, recorder in self._running(uuid):
-            if notice.kind in ("gpu_detached", "gpu_lost", "gpu_hung"):
-                recorder.interrupt(uuid, notice.kind.removeprefix("gpu_"))
-            elif notice.kind == "xid" and not data["injected"]:
-                at = now + self._node.clock_offset - float(data["age_s"] or 0)
-                recorder.count_xid(uuid, int(data["xid"] or 0), at)
+    def hear_xid(self, raised: Raised, now: float) -> None:
+        sighting, uuid = raised.sighting, self._node.occupant(raised.sighting.bus_id) or ""
+        for _, recorder in self._running(uuid) if sighting.source != "injected" else ():
+            recorder.count_xid(uuid, sighting.code, sighting.time + self._node.clock_offset, raised.times)
+            if meaning(sighting.code).severity != "application":  # A crash of the node may well follow.
+                self._store_at = min(self._store_at, now + 1)
 
     def review(self, now: float) -> None:
-        for gpu in self._node.inventory.attached if self._recorders or self._watched else ():
-            if gpu.state is GpuState.OK and gpu.uuid:
-                self._follow_processes(gpu, gpu.uuid, now)
-                health = self._health(gpu)
-                for _, recorder in self._running(gpu.uuid):
-                    recorder.take(gpu, health, now)
+        node = self._node
+        gpus = {node.occupant(gpu.binding.bus_id): gpu for gpu in node.inventory.attached}
+        for uuid, gpu in gpus.items() if self._recorders or self._watched else ():
+            if uuid:
+                self._take(gpu, uuid, now)
+        for key, recorder in self._recorders.items():
+            for uuid in recorder.tallies.keys() - gpus.keys() - self._left.get(key, set()):
+                is_known = node.inventory.with_uuid(uuid) or node.supervisor.is_settled or node.definitions.is_latched
+                if is_known and recorder.job.end is None:
+                    recorder.interrupt(uuid, GpuState.DETACHED, now)
         self._end_processes()
         if now >= self._store_at:
             self._store_at = now + STORE_S
@@ -142,6 +146,17 @@ class Jobs(Module):
         self._recorders = {key: recorder for key, recorder in self._recorders.items() if recorder.job.end is None}
         if snapshots:
             self._node.amend(lambda old: replace(old, jobs=_merged(old.jobs, snapshots)))
+
+    def _take(self, gpu: Gpu, uuid: str, now: float) -> None:
+        if gpu.state is GpuState.OK:
+            self._follow_processes(gpu, uuid, now)
+        found = (samples_of(self._node, gpu, now), self._health(gpu))
+        if found != self._taken.get(gpu):  # A review need not come with new samples.
+            self._taken[gpu] = found
+            for _, recorder in self._running(uuid):
+                recorder.take(uuid, *found)
+                if gpu.state is not GpuState.OK:
+                    recorder.interrupt(uuid, gpu.state, now)
 
     def _running(self, uuid: str) -> list[tuple[str, Recorder]]:
         found = ((key, each) for key, each in self._recorders.items() if each.job.end is None and uuid in each.tallies)
@@ -161,7 +176,8 @@ class Jobs(Module):
             recorder = self._recorders.get(key)
             if not recorder or recorder.job.end is not None:  # Pids are used again, and the newer process is meant.
                 if sum(other.startswith(PROCESS) for other in self._recorders) >= limits.PROCESSES:
-                    self._store_at = now  # Which makes room, if some have ended.
+                    if any(other.job.end for other in self._recorders.values()):
+                        self._store_at = now  # Which makes room.
                     continue
                 job = Job(str(pid), group, at + node.clock_offset, pid=pid)
                 recorder = self._recorders[key] = Recorder(node, job, interval_s, at)

@@ -84,6 +84,8 @@ def _conditions(given: types.Conditions) -> Iterator[Condition]:
     for name, (fields, low, high) in LIMITS.items():
         if chosen.get(name) is not None:
             require_range(name, chosen[name], low, high)
+            if name == "max_retired_pages" and chosen[name] % 1:
+                raise Refusal(Code.INVALID, f"{name} must be a whole number from {low} to {high}")
             yield Condition(name, fields, above=chosen[name])
     yield from (Condition(name, fields) for name, fields in RISES.items() if chosen.get(name))
     for threshold in given.get("thresholds", ()):
@@ -100,5 +102,5 @@ def _conditions(given: types.Conditions) -> Iterator[Condition]:
 def _action(given: types.Action) -> Action:
     key = {"webhook": "url", "program": "name"}[given["type"]]
     if given.keys() != {"type", key} or not (target := given.get(key)):
-        raise Refusal(Code.INVALID, f"a {given['type']} action takes a {key}, and nothing else")
+        raise Refusal(Code.INVALID, f"a {given['type']} action takes a {key} that is not empty, and nothing else")
     return Action(given["type"], str(target))

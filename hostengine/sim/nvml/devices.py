@@ -100,7 +100,8 @@ def gpu_instance_info(handle: Any, info: Any) -> int:
 
 
 def _power_limit(s: Sensors, milliwatts: int) -> dict[str, int] | None:
-    return {"power_limit_mw": milliwatts} if 100_000 <= milliwatts <= s.model.limit_w * 1000 else None
+    taken = min(milliwatts, s.fault("power_limit_cap") * 1000 or milliwatts)
+    return {"power_limit_mw": taken} if 100_000 <= milliwatts <= s.model.limit_w * 1000 else None
 
 
 def _application_clocks(s: Sensors, memory: int, sm: int) -> dict[str, int] | None:
