@@ -41,6 +41,15 @@ def server(prepare, tmp_path):
 
 
 @pytest.fixture
+def kubelet(tmp_path_factory):
+    from tests.kubelet import Kubelet
+
+    fake = Kubelet(tmp_path_factory.mktemp("k") / "sock")  # A socket's path must be short.
+    yield fake.start()
+    fake.stop()
+
+
+@pytest.fixture
 def spawn():
     """Starts processes that are killed when the test ends."""
     processes = []

@@ -1,6 +1,7 @@
 """Runs the real commands, and talks to them as a user would."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from dcgmi_py import Client, Refused
 from hostengine.sim import machine
 
+PROJECT = Path(__file__).parents[1]
 TEMP, POWER, POWER_LIMIT = 150, 155, 160
 
 
@@ -53,6 +55,7 @@ class Engine:
     def __init__(self, folder, *flags, preset="workstation", wrapper=()):
         self.state_dir, self.log_file = folder / "state", folder / "engine.log"
         self.address, self.metrics_address = free_address(), free_address()
+        self.metrics_url = f"http://{self.metrics_address}"
         self.preset, self.process = preset, None
         self.command = [
             *map(str, (*wrapper, command("hostengine"), "--state-dir", self.state_dir, "-c", 200)),
@@ -94,7 +97,7 @@ class Engine:
     def _answers(self):
         assert self.process.poll() is None, self.log
         try:
-            return self.probe("/health") == 200
+            return self.probe("/health") in (200, 401)
         except httpx.TransportError:
             return False
 
@@ -122,10 +125,10 @@ class Engine:
         return run([command("hostengine-sim"), *arguments, "--state-dir", self.state_dir], exits)
 
     def probe(self, path):
-        return self.http.get(f"http://{self.metrics_address}{path}").status_code
+        return self.http.get(f"{self.metrics_url}{path}").status_code
 
     def scrape(self):
-        return self.http.get(f"http://{self.metrics_address}/metrics").raise_for_status().text
+        return self.http.get(f"{self.metrics_url}/metrics").raise_for_status().text
 
     def series(self, name):
         families = text_string_to_metric_families(self.scrape())
@@ -171,6 +174,11 @@ def refused(status, code, match=None):
     with pytest.raises(Refused, match=match) as caught:
         yield
     assert (caught.value.status, caught.value.code) == (status, code)
+
+
+def needs(program):
+    """CI installs it, so there a missing one is a failure."""
+    return pytest.mark.skipif(not shutil.which(program) and not os.environ.get("CI"), reason=f"needs {program}")
 
 
 def can_unshare(*flags):

@@ -23,16 +23,17 @@ class NewAcknowledgement(Body):
 
 
 @router.put("/groups/{group}/health", **CHANGE)
-async def set_health_watch(engine: TheEngine, group: int, body: NewHealthWatch) -> types.HealthWatch:
+async def set_health_watch(
+    engine: TheEngine, modules: TheModules, group: int, body: NewHealthWatch
+) -> types.HealthWatch:
     """Replaces the group's watch. With no systems, it ends the watch and its sampling."""
     await engine.change(lambda node: health.set_watch(node, group, body.systems, body.interval_s))
-    return await get_health_watch(engine, group)
+    return await get_health_watch(modules, group)
 
 
 @router.get("/groups/{group}/health/watch")
-async def get_health_watch(engine: TheEngine, group: int) -> types.HealthWatch:
-    definitions = engine.node.definitions
-    if watch := definitions.health.get(definitions.group(group).id):
+async def get_health_watch(modules: TheModules, group: int) -> types.HealthWatch:
+    if watch := modules.health.declared(group):
         return types.HealthWatch(group=group, systems=list(watch.systems), interval_s=watch.interval_s)
     return types.HealthWatch(group=group, systems=[], interval_s=None)
 

@@ -95,7 +95,11 @@ class Connection(HttpToolsProtocol):
 
 
 async def serve(
-    app: ASGIApp, listener: socket.socket, headers: Sequence[tuple[bytes, bytes]], tls: ssl.SSLContext | None = None
+    app: ASGIApp,
+    listener: socket.socket,
+    headers: Sequence[tuple[bytes, bytes]],
+    tls: ssl.SSLContext | None = None,
+    connections: dict[Connection, None] | None = None,
 ) -> asyncio.Server:
     """Start serving. uvicorn's own Server is left out: it takes over the signals, and wakes ten times a second."""
     config = uvicorn.Config(
@@ -111,7 +115,9 @@ async def serve(
     state = ServerState()
     state.default_headers = list(headers)
     return await asyncio.get_running_loop().create_server(
-        partial(Connection, {}, config=config, server_state=state, app_state={}),
+        partial(
+            Connection, {} if connections is None else connections, config=config, server_state=state, app_state={}
+        ),
         sock=listener,
         backlog=CONNECTIONS,
         ssl=tls,

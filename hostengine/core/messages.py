@@ -10,6 +10,8 @@ from hostengine.core.fields import Missing, Value
 CALL_DEADLINE_S = 4
 HEARTBEAT_S = 1
 IN_TURN_FLAG = "--in-turn"
+ROOT_FLAG = "--driver-root="
+VERSION_MISMATCH = "version mismatch between libnvidia-ml and the kernel module"
 
 Orders = Mapping[str, Mapping[int, float]]
 """The GPUs to open, and the interval of each field to read on them."""

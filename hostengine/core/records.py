@@ -16,6 +16,7 @@ class Link(NamedTuple):
 class Place(NamedTuple):
     cpus: tuple[int, ...] | None
     paths: Mapping[str, str]  # By the peer's bus id: one of PATHS.
+    nvlink_status: Mapping[str, int] = {}  # Likewise: NVML's word on reaching it over NVLink.
 
 
 PATHS = ("board", "single", "multiple", "hostbridge", "cpu", "system")  # Nearest first.
@@ -49,6 +50,7 @@ class Process(NamedTuple):
     memory_bytes: int | None
     sm_percent: int | None
     memory_percent: int | None
+    instance: int | None = None  # NVML's id of its GPU instance.
 
 
 class Record(Generic[T]):

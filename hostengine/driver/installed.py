@@ -1,17 +1,54 @@
-"""Notices that the library was replaced on disk. This process goes on with the old one, but new programs do not."""
+"""The library on disk: finding it in another root, and noticing that it was replaced."""
 
+import ctypes
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import pynvml
 
 from hostengine.core.messages import LibraryChanged, Message
 
 SONAME = "libnvidia-ml.so.1"
 POLL_S = 2
+MAX_LINKS = 40
+_MULTIARCH = f"{os.uname().machine}-linux-gnu"
+FOLDERS = (f"usr/lib/{_MULTIARCH}", "usr/lib64", f"lib/{_MULTIARCH}", "lib64", "usr/lib", "lib")
+
+
+def load_from(roots: Sequence[str]) -> str | None:
+    """Have pynvml use the library in the first root that has one, or say why it cannot.
+
+    It is loaded by its path, since putting a host's folder on the search path would bring that host's libc too.
+    """
+    for root in roots:
+        for folder in FOLDERS:
+            if os.path.isfile(path := _resolve(root, f"{folder}/{SONAME}")):
+                try:
+                    pynvml.nvmlLib = ctypes.CDLL(path)
+                except OSError as error:
+                    return f"cannot load {SONAME}: {error}"
+                return None
+    return f"{SONAME} was not found under --driver-root {' or '.join(roots)}"
+
+
+def _resolve(root: str, path: str) -> str:
+    """A link that starts with / starts at that root, as Debian's alternatives do."""
+    done, left, links = [root], path.split("/"), 0
+    while left:
+        part = left.pop(0)
+        if part == "..":
+            del done[max(1, len(done) - 1) :]
+        elif os.path.islink(here := os.path.join(*done, part)) and part not in ("", ".") and links < MAX_LINKS:
+            target, links = os.readlink(here), links + 1
+            done, left = done[:1] if target.startswith("/") else done, target.split("/") + left
+        elif part not in ("", "."):
+            done.append(part)
+    return os.path.join(*done)
 
 
 def follow_library(send: Callable[[Message], None]) -> None:
-    """Never returns, if the library is a file."""
+    """This process goes on with the old library, but new programs do not. It never returns, if that is a file."""
     with open("/proc/self/maps", errors="surrogateescape") as maps:
         loaded = next((line.split(maxsplit=5)[-1] for line in maps if "/libnvidia-ml.so" in line), None)
     if not loaded:

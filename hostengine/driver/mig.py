@@ -10,6 +10,8 @@ from hostengine.core.fields import Missing
 from hostengine.core.records import ComputeSlice, GpuSlice, Layout
 from hostengine.driver.device import attempt
 
+NO_INSTANCE = 0xFFFFFFFF
+
 
 def layout(handle: Any) -> Layout:
     if not pynvml.nvmlDeviceGetMigMode(handle)[0]:

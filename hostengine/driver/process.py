@@ -16,6 +16,7 @@ import pynvml
 from hostengine.core.messages import (
     HEARTBEAT_S,
     IN_TURN_FLAG,
+    ROOT_FLAG,
     Heartbeat,
     InitFailed,
     Message,
@@ -26,7 +27,7 @@ from hostengine.core.messages import (
     unframe,
 )
 from hostengine.driver.device import NVML_ERRORS, describe
-from hostengine.driver.installed import follow_library
+from hostengine.driver.installed import follow_library, load_from
 from hostengine.driver.sampler import Sampler
 from hostengine.driver.turns import Turns
 
@@ -65,7 +66,8 @@ def serve(arguments: list[str]) -> NoReturn:
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     threading.excepthook = _crash
     channel = Channel(sys.stdin.fileno())
-    threading.Thread(target=_initialise, args=(channel, arguments[0]), daemon=True).start()
+    roots = [word.removeprefix(ROOT_FLAG) for word in arguments if word.startswith(ROOT_FLAG)]
+    threading.Thread(target=_initialise, args=(channel, arguments[0], roots), daemon=True).start()
 
     turn = Turns(channel.send).take if IN_TURN_FLAG in arguments else nullcontext
     samplers: dict[str, Sampler] = {}
@@ -84,7 +86,7 @@ def serve(arguments: list[str]) -> NoReturn:
         channel.send(Heartbeat(tuple(bus_id for bus_id, sampler in samplers.items() if sampler.device.is_stuck)))
 
 
-def _initialise(channel: Channel, initstate: str) -> None:
+def _initialise(channel: Channel, initstate: str, roots: list[str]) -> None:
     try:
         # The engine looked before it started this process, and the module may have been unloaded since.
         with open(initstate) as file:
@@ -93,6 +95,9 @@ def _initialise(channel: Channel, initstate: str) -> None:
         is_live = False
     if not is_live:
         channel.send(InitFailed("the nvidia kernel module is not loaded"))
+        return
+    if roots and (obstacle := load_from(roots)):
+        channel.send(InitFailed(obstacle))
         return
     try:
         pynvml.nvmlInitWithFlags(pynvml.NVML_INIT_FLAG_NO_GPUS)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from ctypes import c_int64
+from functools import partial
 from typing import Any
 
 import pynvml
@@ -22,13 +23,13 @@ def place(handle: Any) -> Place:
     words = attempt(pynvml.nvmlDeviceGetCpuAffinity, handle, CPU_WORDS)
     cpus = None if isinstance(words, Missing) else [n for n in range(64 * CPU_WORDS) if words[n // 64] >> n % 64 & 1]
     levels = _ask_peers(handle, lambda peer: pynvml.nvmlDeviceGetTopologyCommonAncestor(handle, peer))
-    return Place(tuple(cpus) if cpus else None, {bus: _PATHS[level] for bus, level in levels if level in _PATHS})
+    paths = {bus: _PATHS[level] for bus, level in levels if level in _PATHS}
+    return Place(tuple(cpus) if cpus else None, paths, dict(_ask_peers(handle, partial(_nvlink_status, handle))))
 
 
 def nvlink_peers(handle: Any) -> Value:
     def bit(peer: Any) -> int:
-        status = pynvml.nvmlDeviceGetP2PStatus(handle, peer, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
-        return int((status == pynvml.NVML_P2P_STATUS_OK) << pynvml.nvmlDeviceGetIndex(peer))
+        return int((_nvlink_status(handle, peer) == pynvml.NVML_P2P_STATUS_OK) << pynvml.nvmlDeviceGetIndex(peer))
 
     bits = [found for _, found in _ask_peers(handle, bit)]
     return sum(bits) if bits or len(Device.answering) < 2 else Missing.FAILED
@@ -40,6 +41,10 @@ def cpu_mask(handle: Any) -> list[int]:
 
 def memory_mask(handle: Any) -> list[int]:
     return _signed(pynvml.nvmlDeviceGetMemoryAffinity(handle, MASK_WORDS, pynvml.NVML_AFFINITY_SCOPE_NODE))
+
+
+def _nvlink_status(handle: Any, peer: Any) -> int:
+    return int(pynvml.nvmlDeviceGetP2PStatus(handle, peer, pynvml.NVML_P2P_CAPS_INDEX_NVLINK))
 
 
 def _signed(words: Any) -> list[int]:

@@ -8,6 +8,7 @@ import pynvml
 from hostengine.core.fields import Missing
 from hostengine.core.records import Process
 from hostengine.driver.device import attempt
+from hostengine.driver.mig import NO_INSTANCE
 
 WINDOW_S = 2
 
@@ -15,13 +16,15 @@ WINDOW_S = 2
 def processes(handle: Any) -> tuple[Process, ...]:
     running = pynvml.nvmlDeviceGetComputeRunningProcesses_v3(handle)
     graphics = attempt(pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3, handle)
-    memory = {found.pid: found.usedGpuMemory for found in running + ([] if isinstance(graphics, Missing) else graphics)}
-    loads = attempt(_loads, handle) if memory else {}
-    return tuple(
-        # NVML leaves out a process that was idle.
-        Process(pid, size, *((None, None) if isinstance(loads, Missing) else loads.get(pid, (0, 0))))
-        for pid, size in memory.items()
-    )
+    found = {each.pid: each for each in running + ([] if isinstance(graphics, Missing) else graphics)}
+    loads = attempt(_loads, handle) if found else {}
+
+    def process(each: Any) -> Process:
+        sm, memory = (None, None) if isinstance(loads, Missing) else loads.get(each.pid, (0, 0))  # Idle, if absent.
+        instance = None if each.gpuInstanceId == NO_INSTANCE else each.gpuInstanceId
+        return Process(each.pid, each.usedGpuMemory, sm, memory, instance)
+
+    return tuple(map(process, found.values()))
 
 
 def _loads(handle: Any) -> dict[int, tuple[int, int] | tuple[None, None]]:

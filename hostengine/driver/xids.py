@@ -10,9 +10,9 @@ import pynvml
 from hostengine.core.fields import Missing
 from hostengine.core.messages import Message, Xid
 from hostengine.driver.device import NVML_ERRORS, Device
+from hostengine.driver.mig import NO_INSTANCE
 
 WAIT_MS = 10_000
-NO_INSTANCE = 0xFFFFFFFF
 
 
 def listen_for_xids(device: Device, send: Callable[[Message], None]) -> Missing | None:

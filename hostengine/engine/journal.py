@@ -24,6 +24,7 @@ _ALARMING = (
     "_violation",
     "_drift",
     "_failed",
+    "_refused",
 )
 
 

@@ -65,7 +65,7 @@ class Engine:
         self.streams = 0
         self.is_stopping = False
         self._sysfs = sysfs
-        self._driver_command = [*driver_command, sysfs.initstate]
+        self._driver_command = list(driver_command)
         self._children: dict[Session, Child] = {}
         self._waiters: dict[asyncio.Event, Callable[[], object]] = {}
         self._attaching: asyncio.Task[None] | None = None
@@ -247,6 +247,7 @@ class Engine:
 
     def _exited(self, session: Session, code: int) -> None:
         del self._children[session]
+        log.debug("a driver process for %s ended with %d", ", ".join(session.cards) or "no GPU", code)
         if not self.is_stopping:
             self.node.supervisor.exited(session, code, time.monotonic())
         self._poll()  # The next process must not start on an old view.
@@ -268,6 +269,7 @@ class Engine:
 
     def _enact(self, session: Session) -> None:
         if session not in self._children:
+            log.debug("starting a driver process for %s", ", ".join(session.cards) or "no GPU")
             try:
                 hear, exited = partial(self._hear, session), partial(self._exited, session)
                 self._children[session] = Child(self._driver_command + [IN_TURN_FLAG] * session.in_turn, hear, exited)

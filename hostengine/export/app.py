@@ -4,24 +4,29 @@ import time
 
 from starlette.types import Receive, Scope, Send
 
-from hostengine.engine import Engine
-from hostengine.export import counters, managed, own
-from hostengine.modules import Modules
+from hostengine.core.node import Node
+from hostengine.export.page import Page
+from hostengine.export.web import Logins, WebConfig
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
+REFUSALS = {401: b"this port needs a user and a password\n", 429: b"too many logins are waiting to be checked\n"}
 
 
 class Exporter:
-    def __init__(self, engine: Engine, modules: Modules, interval_s: float) -> None:
-        self._engine, self._modules = engine, modules
-        self._page = b""
-        self._rendered_from: object = None
-        self._fresh_until = 0.0
-        engine.node.live.append(counters.watch(interval_s))
+    def __init__(self, node: Node, page: Page, web: WebConfig) -> None:
+        self._node, self._page = node, page
+        self.secure(web)
+
+    def secure(self, web: WebConfig) -> None:
+        self._logins = Logins(web.users) if web.users else None
+        self._headers = [(b"content-type", CONTENT_TYPE), *web.headers]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status, body = self._answer(scope["method"], scope["path"])
-        headers = [(b"content-type", CONTENT_TYPE), (b"content-length", b"%d" % len(body))]
+        status = await self._logins.status(dict(scope["headers"]).get(b"authorization", b"")) if self._logins else 200
+        status, body = self._answer(scope["method"], scope["path"]) if status == 200 else (status, REFUSALS[status])
+        headers = [*self._headers, (b"content-length", b"%d" % len(body))]
+        if status == 401:
+            headers.append((b"www-authenticate", b"Basic"))
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 
@@ -30,31 +35,12 @@ class Exporter:
             return 405, b"this port is read-only\n"
         match path:
             case "/metrics":
-                return 200, self._metrics()
+                return 200, self._page.text()
             case "/health":
                 return 200, b"OK\n"
-            case "/ready" if self._engine.node.is_ready(time.monotonic()):
+            case "/ready" if self._node.is_ready(time.monotonic()):
                 return 200, b"OK\n"
             case "/ready":
-                state, reason, _ = self._engine.node.supervisor.status
+                state, reason, _ = self._node.supervisor.status
                 return 503, f"no fresh samples: the driver is {state} ({reason or 'no GPU answers'})\n".encode()
         return 200 if path == "/" else 404, b"hostengine serves /metrics, /health and /ready on this port\n"
-
-    def _metrics(self) -> bytes:
-        engine, now = self._engine, time.monotonic()
-        facts = (
-            engine.node.revision,
-            engine.streams,
-            engine.keeper.error,
-            engine.keeper.database.set_aside,
-            engine.kernel_log.error,
-        )
-        if facts != self._rendered_from or now >= self._fresh_until:
-            families = (
-                *counters.render(engine.node, engine.about.hostname, now),
-                *own.render(engine),
-                *managed.render(engine.node, self._modules, now),
-            )
-            self._page = "".join(families).encode(errors="replace")
-            self._rendered_from, self._fresh_until = facts, engine.node.cache.next_expiry(now)
-        return self._page

@@ -1,65 +1,102 @@
-"""The DCGM_FI_* series, as dcgm-exporter has them by default."""
+"""dcgm-exporter's counters file: a row for each metric, with its field, its type and its help."""
 
+import re
 from collections.abc import Iterator
+from difflib import get_close_matches
+from pathlib import Path
+from typing import NamedTuple
 
-from hostengine.core.fields import XID, Field, Missing, find_field
-from hostengine.core.instances import Entity
-from hostengine.core.inventory import Gpu
-from hostengine.core.node import Node
-from hostengine.core.plan import LiveWatch
-from hostengine.export.text import family, labels
+from hostengine.core.errors import quoted
+from hostengine.core.fields import PUBLIC_FIELDS, Field
+from hostengine.export import ExportError
+from hostengine.export.files import read_text
 
-_DEFAULTS = {
-    "gauge": """
-        DEV_SM_CLOCK DEV_MEM_CLOCK DEV_MEMORY_TEMP DEV_GPU_TEMP DEV_POWER_USAGE
-        DEV_GPU_UTIL DEV_MEM_COPY_UTIL DEV_ENC_UTIL DEV_DEC_UTIL DEV_FB_FREE DEV_FB_USED DEV_FB_RESERVED
-        DEV_XID_ERRORS DEV_ROW_REMAP_FAILURE DEV_VGPU_LICENSE_STATUS
-        PROF_GR_ENGINE_ACTIVE PROF_PIPE_TENSOR_ACTIVE PROF_DRAM_ACTIVE PROF_PCIE_TX_BYTES PROF_PCIE_RX_BYTES
-    """,
-    # The NVLink one is a rate, but dashboards know it with this type.
-    "counter": """
-        DEV_TOTAL_ENERGY_CONSUMPTION DEV_PCIE_REPLAY_COUNTER DEV_NVLINK_BANDWIDTH_TOTAL
-        DEV_UNCORRECTABLE_REMAPPED_ROWS DEV_CORRECTABLE_REMAPPED_ROWS
-    """,
+DEFAULT_FILE = Path(__file__).with_name("default-counters.csv")
+COMPUTED = {
+    "DCGM_EXP_XID_ERRORS_COUNT": "XIDs within the window.",
+    "DCGM_EXP_CLOCK_EVENTS_COUNT": "Samples within the window that had this clock event.",
+    "DCGM_EXP_GPU_HEALTH_STATUS": "Health: 0 pass, 10 warning, 20 failure.",
+    "DCGM_EXP_P2P_STATUS": "Whether the peer can be reached over NVLink: 0 if so.",
 }
-METRICS = dict(sorted((find_field(f"DCGM_FI_{n}"), kind) for kind, names in _DEFAULTS.items() for n in names.split()))
-LABELS = [find_field("DCGM_FI_DRIVER_VERSION")]
+# Each type as it is exported. A lone value is no histogram or summary.
+TYPES = {"gauge": "gauge", "counter": "counter", "label": "label"}
+TYPES |= dict.fromkeys(("histogram", "summary", "untyped"), "untyped")
+
+_FIELDS: dict[str, Field | None] = {name: f for f in PUBLIC_FIELDS for name in (f.name, *f.older_names)}
+_FIELDS |= dict.fromkeys(COMPUTED)
+_SPELLINGS = {name.upper(): name for name in sorted(_FIELDS, reverse=True)}  # Capitals win.
+_SPELLINGS |= {str(field.id): field.metric for field in PUBLIC_FIELDS}
+_ELSEWHERE = re.compile(  # DCGM's fields of other devices and of single links.
+    r"DCGM_FI_(IMEX_\w+|\w*BIND_\w*EVENT|\w+_PER_LINK\w*|DEV_(GPU_NVLINK_ERRORS|NVLINK_ERROR|NVLINK_GET_STATE)"
+    r"|DEV_(NVSWITCH|SXID|CPU|SYSIO|MODULE|VGPU|CONNECTX|DIAG|NVLINK_PPCNT|NVLINK_PPRM)_\w+)"
+)
+_MEANT_AS_ROW = re.compile(r"^[^,]*DCGM_|[,;|\"] *(gauge|counter|label) *([,;|\"]|$)", re.IGNORECASE)
+_GAP = r"[\s,;|\"']"
+_ROW = re.compile(rf"{_GAP}*(?P<name>[^\s,;|\"']+){_GAP}*(?P<type>[^\s,;|\"']*)[\"']?\s*[,;|]?(?P<help>.*)", re.DOTALL)
 
 
-def watch(interval_s: float) -> LiveWatch:
-    return LiveWatch(tuple(field.id for field in (*METRICS, *LABELS)), interval_s)
+class Counter(NamedTuple):
+    name: str
+    type: str
+    help: str
+    field: Field | None  # None for those that the exporter computes.
 
 
-def render(node: Node, hostname: str, now: float) -> Iterator[str]:
-    gpus = {gpu: _gpu_labels(node, gpu, hostname, now) for gpu in node.inventory.attached if gpu.identity}
-    for field, kind in METRICS.items():
-        help = f"{field.help} (in {field.unit})." if field.unit else f"{field.help}."
-        yield family(field.metric, kind, help, _series(node, field, gpus, now))
+class Counters(NamedTuple):
+    metrics: tuple[Counter, ...]
+    labels: tuple[Counter, ...]
+    warnings: tuple[str, ...]
 
 
-def _series(node: Node, field: Field, gpus: dict[Gpu, str], now: float) -> Iterator[tuple[str, float]]:
-    """A GPU's MIG instances stand in for it where they have their own values, so that a sum counts nothing twice."""
-    for gpu, text in gpus.items():
-        parts = [part for part in node.instances.of.get(gpu, ()) if not part.parent] if field.is_per_instance else []
-        named: list[tuple[Entity, str]] = [
-            (part, f"{text},{labels(GPU_I_PROFILE=part.profile, GPU_I_ID=part.nvml_ids[0])}") for part in parts
-        ]
-        for entity, names in named or [(gpu, text)]:
-            value, is_injected = node.shown(entity, field.id, now)
-            if not isinstance(value, str):
-                names += f",{labels(err_code=value)}" if field is XID else ""
-                yield f'{names},injected="true"' if is_injected else names, value
+def load(path: Path) -> Counters:
+    found: dict[str, Counter] = {}
+    warnings = []
+    for number, name, kind, help in _rows(read_text(path)):
+        place, spelt = f"{path}, line {number}", name if name in _FIELDS else _SPELLINGS.get(name.upper())
+        if not spelt and _ELSEWHERE.fullmatch(name.upper()):
+            warnings.append(f"{place}: {name} is left out, as only GPUs and MIG instances are monitored")
+        elif not spelt and not found and not _MEANT_AS_ROW.search(f"{name},{kind},{help}"):
+            continue  # A title, or the columns' names.
+        elif not spelt:
+            likely = get_close_matches(name.upper()[:80], _SPELLINGS, n=1, cutoff=0.75)
+            advice = f"did you mean {_SPELLINGS[likely[0]]}?" if likely else "`dcgmi_py fields -l` lists the fields"
+            raise ExportError(f"{place}: unknown field {quoted(name)}: {advice}")
+        elif found.setdefault(spelt, counter := _counter(place, spelt, kind, help)).type != counter.type:
+            warnings.append(f"{place}: {spelt} stays a {found[spelt].type}, as an earlier row has it")
+    if not (metrics := [counter for counter in found.values() if counter.type != "label"]):
+        raise ExportError(f"{path} has no metric: give rows such as `DCGM_FI_DEV_GPU_TEMP, gauge, Heat.`")
+    metrics.sort(key=lambda counter: (not counter.field, counter.field.id if counter.field else 0, counter.name))
+    labels = sorted(counter for counter in found.values() if counter.type == "label")
+    return Counters(tuple(metrics), tuple(labels), tuple(warnings))
 
 
-def _gpu_labels(node: Node, gpu: Gpu, hostname: str, now: float) -> str:
-    minor, name = (gpu.identity.minor, gpu.identity.name) if gpu.identity else (None, None)
-    facts = {field.metric: node.latest(gpu, field.id, now) for field in LABELS}
-    return labels(
-        gpu=gpu.id,
-        UUID=gpu.uuid,
-        pci_bus_id=gpu.binding.bus_id,
-        device=None if minor is None else f"nvidia{minor}",
-        modelName=name,
-        Hostname=hostname,
-        **{label: value for label, value in facts.items() if not isinstance(value, Missing)},
-    )
+def _rows(text: str) -> Iterator[tuple[int, str, str, str]]:
+    """Only the help is free text, so any separator will do, and may also stand in the help."""
+    lines, number = text.split("\n"), 0
+    while number < len(lines):
+        line, number = lines[number], number + 1
+        if not (row := _ROW.fullmatch(line)) or row["name"].startswith("#"):
+            continue
+        start, help = number, row["help"].strip()
+        # A quoted cell may go on over several lines, but never into another counter's row.
+        while help.startswith('"') and help.count('"') % 2 and number < len(lines) and not _is_row(lines[number]):
+            help, number = f"{help} {lines[number]}", number + 1
+        help = help.rstrip(",;| \t")
+        if len(help) > 1 and help[0] == help[-1] == '"':
+            help = help[1:-1].replace('""', '"')
+        yield start, row["name"], row["type"], " ".join(help.replace("\0", "").split())
+
+
+def _is_row(line: str) -> bool:
+    return bool((row := _ROW.fullmatch(line)) and row["name"].upper().startswith(("DCGM_", "#")))
+
+
+def _counter(place: str, name: str, kind: str, help: str) -> Counter:
+    field, exported = _FIELDS[name], TYPES.get(kind.lower())
+    if not field:  # dcgm-exporter does not look at the type of these.
+        return Counter(name, exported if exported and exported != "label" else "gauge", help or COMPUTED[name], None)
+    if not exported:
+        raise ExportError(f"{place}: the type of {name} must be gauge, counter or label, not {quoted(kind)}")
+    if not field.is_numeric and exported != "label":
+        raise ExportError(f"{place}: {name} is text, so its type must be label")
+    return Counter(name, exported, help or f"{field.help}.", field)

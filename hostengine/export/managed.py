@@ -7,15 +7,13 @@ from hostengine.core import problems
 from hostengine.core.fields import Missing
 from hostengine.core.node import Node
 from hostengine.core.records import LINKS
-from hostengine.export.text import family, labels, of_gpu
+from hostengine.export.text import Samples, family, labels, of_gpu
 from hostengine.modules import Modules
 from hostengine.modules.health import SYSTEMS, Health
 from hostengine.modules.policy import label
 
 LEVELS = {"warning": 1, "failure": 2}
 LINK_STATES = {True: "up", False: "down"}
-
-Samples = Iterator[tuple[str, float]]
 
 
 def render(node: Node, modules: Modules, now: float) -> Iterator[str]:

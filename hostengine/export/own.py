@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dcgmi_py import __version__
 from hostengine.core import problems
 from hostengine.core.fields import FIELDS
+from hostengine.core.messages import VERSION_MISMATCH
+from hostengine.core.node import PULSE
 from hostengine.core.states import DriverState, GpuState
 from hostengine.engine import Engine
 from hostengine.export.text import family, labels, of_gpu
@@ -49,13 +51,26 @@ def render(engine: Engine) -> Iterator[str]:
         ),
     )
     yield family(
+        "hostengine_last_sample_time_seconds",
+        "gauge",
+        "When the GPU was last read, in Unix seconds.",
+        (
+            (of_gpu(g), round(node.sampled_at(g, PULSE.fields[0]) + node.clock_offset, 3))
+            for g in gpus
+            if g.binding in node.lags and node.sampled_at(g, PULSE.fields[0]) > 0
+        ),
+    )
+    yield family(
         "hostengine_dropped_values_total",
         "counter",
         "Values dropped for being outside the field's valid range.",
         ((labels(field=FIELDS[field].metric), count) for field, count in node.cache.dropped.items()),
     )
     restarts, damaged = max(0, node.supervisor.starts - 1), len(engine.keeper.database.set_aside)
+    reasons = (status.reason, *(problem.message for problem in node.problems))
+    is_mismatched = any(VERSION_MISMATCH in (reason or "") for reason in reasons)
     for name, kind, help, value in (
+        ("driver_version_mismatch", "gauge", "1 while the library does not match the module.", int(is_mismatched)),
         ("start_time_seconds", "gauge", "When the engine started, in Unix seconds.", engine.about.started),
         ("missing_gpus", "gauge", "GPUs that should be here and are not.", problems.missing_gpus(node.problems)),
         ("driver_restarts_total", "counter", "Driver processes started after the first.", restarts),

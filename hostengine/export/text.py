@@ -1,15 +1,18 @@
 """Prometheus's text format. prometheus-client would add `_total` to dcgm-exporter's counters."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from hostengine.core.inventory import Gpu
 
-_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
+Samples = Iterator[tuple[str, float]]  # Each series' labels and value.
+
+_HELP_ESCAPES = str.maketrans({"\\": "\\\\", "\n": "\\n"})
+_LABEL_ESCAPES = _HELP_ESCAPES | str.maketrans({'"': '\\"', "\0": "\ufffd", "\r": "\ufffd"})
 
 
 def labels(**pairs: object) -> str:
     """Labels without their braces. One whose value is None is left out."""
-    return ",".join(f'{name}="{str(value).translate(_ESCAPES)}"' for name, value in pairs.items() if value is not None)
+    return ",".join(f'{name}="{str(v).translate(_LABEL_ESCAPES)}"' for name, v in pairs.items() if v is not None)
 
 
 def of_gpu(gpu: Gpu | None, **more: object) -> str:
@@ -18,6 +21,6 @@ def of_gpu(gpu: Gpu | None, **more: object) -> str:
 
 
 def family(name: str, kind: str, help: str, samples: Iterable[tuple[str, float]]) -> str:
-    """A metric's lines, from each series' labels and value. A metric with no series has none."""
-    lines = "".join(f"{name}{{{text}}} {value}\n" if text else f"{name} {value}\n" for text, value in samples)
-    return lines and f"# HELP {name} {help}\n# TYPE {name} {kind}\n{lines}"
+    """A metric's lines, with each set of labels once. A metric with no series has none."""
+    lines = "".join(f"{name}{{{text}}} {v}\n" if text else f"{name} {v}\n" for text, v in dict(samples).items())
+    return lines and f"# HELP {name} {help.translate(_HELP_ESCAPES)}\n# TYPE {name} {kind}\n{lines}"

@@ -157,7 +157,7 @@ def _links(values: Values) -> tuple[Link, ...] | None:
 
 def _topology(gpu: Gpu, survey: Mapping[Gpu, Values]) -> types.Topology:
     place = cast(Place | Missing, survey[gpu][PLACE.id])
-    cpus, paths = (None, {}) if isinstance(place, Missing) else place
+    cpus, paths = (None, {}) if isinstance(place, Missing) else (place.cpus, place.paths)
     peers = [
         types.Peer(
             gpu=peer.id,

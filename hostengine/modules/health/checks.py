@@ -7,7 +7,7 @@ from math import inf
 
 from hostengine.core import limits
 from hostengine.core.declared import Acknowledgement, Fault, HealthWatch
-from hostengine.core.definitions import Definitions, without
+from hostengine.core.definitions import ALL_GPUS, Definitions, without
 from hostengine.core.errors import Code, Refusal, quoted, require_range
 from hostengine.core.fields import XID, Missing, Value
 from hostengine.core.inventory import Gpu
@@ -24,6 +24,7 @@ from hostengine.modules.health.faults import Faults
 from hostengine.modules.health.incidents import Incident, owner
 from hostengine.modules.health.rules import COUNTERS, FAILURE, RECOVERY, RULES, SYSTEMS, Rule
 
+STANDING = HealthWatch(SYSTEMS, 5)
 # The rules that need their own system watched. What the driver asks for counts under any watch.
 OPTIONAL = {rule.name: rule.system for rule in RULES if rule.name != "recovery_action"}
 
@@ -53,16 +54,29 @@ class Health(Module):
         self.unchecked: dict[Gpu, list[Rule]] = {}  # What the GPU does not support.
         self.checked: dict[Gpu, set[str]] = {}  # The systems in which some rule could be judged.
         self._node = node
+        self._standing: set[str] = set()
         self._pasts: dict[tuple[Gpu, str], Past] = {}  # By system.
         self._faults = Faults(node, started)
         self._announced: dict[str, Incident] = {}
 
     # What clients ask.
 
-    def watch_of(self, group: int) -> LiveWatch:
-        if not (watch := self._node.definitions.health.get(self._node.definitions.group(group).id)):
+    def stand_by(self, reason: str, is_wanted: bool) -> None:
+        """Watch every system on all GPUs while there is any reason to, whatever clients set or clear."""
+        self._standing = self._standing | {reason} if is_wanted else self._standing - {reason}
+
+    def declared(self, group: int) -> HealthWatch | None:
+        standing = STANDING if self._standing and group == ALL_GPUS else None
+        return self._node.definitions.health.get(self._node.definitions.group(group).id, standing)
+
+    def required(self, group: int) -> HealthWatch:
+        if not (watch := self.declared(group)):
             message = f"Health watches not enabled. Please enable watches. (`dcgmi_py health -g {group} -s a`)"
             raise Refusal(Code.NOT_CONFIGURED, message)
+        return watch
+
+    def watch_of(self, group: int) -> LiveWatch:
+        watch = self.required(group)
         return LiveWatch(fields_of(watch.systems), watch.interval_s, group)
 
     def of(self, gpus: Sequence[Gpu | None], systems: Iterable[str] = SYSTEMS) -> list[Incident]:
@@ -116,11 +130,11 @@ class Health(Module):
 
     def follow(self) -> Iterator[LiveWatch]:
         self.systems, intervals = {}, dict[tuple[Gpu, str], float]()
-        for group, watch in self._node.definitions.health.items():
+        for group, watch in self._watches:
             for gpu in self._node.gpus_under(group):
                 self.systems.setdefault(gpu, set()).update(watch.systems)
                 intervals |= {(gpu, s): min(watch.interval_s, intervals.get((gpu, s), inf)) for s in watch.systems}
-            yield self.watch_of(group)
+            yield LiveWatch(fields_of(watch.systems), watch.interval_s, group)
         self._pasts = {key: self._pasts.get(key) or Past() for key in intervals}
         for key, past in self._pasts.items():
             past.window_s = max(WINDOW_S, 2 * intervals[key])
@@ -153,6 +167,10 @@ class Health(Module):
         node.revision += before.keys() != self.incidents.keys()
         self._announce()
         self._forget_acknowledgements([key for key in node.definitions.acknowledgements if self._has_lapsed(key, now)])
+
+    @property
+    def _watches(self) -> list[tuple[int, HealthWatch]]:
+        return [*self._node.definitions.health.items(), *[(ALL_GPUS, STANDING)] * bool(self._standing)]
 
     def _check(self, gpu: Gpu, now: float) -> Iterator[Incident]:
         if not (systems := self.systems.get(gpu)):
@@ -212,7 +230,7 @@ class Health(Module):
         """Journal what a watch covers: each incident when it is raised, when it gets worse, and when it goes."""
         node, watched = (
             self._node,
-            [*self.systems.items(), *([(None, SYSTEMS)] if self._node.definitions.health else [])],
+            [*self.systems.items(), *([(None, SYSTEMS)] if self._watches else [])],
         )
         current = {i.key: i for gpu, systems in watched for i in self.of([gpu], systems) if not i.is_quiet}
         for key, old in self._announced.items():
@@ -229,7 +247,7 @@ class Health(Module):
 
     def _is_watched(self, incident: Incident) -> bool:
         if not incident.gpu:
-            return bool(self._node.definitions.health)
+            return bool(self._watches)
         systems = self.systems.get(incident.gpu, ())
         return incident.system in systems or (bool(systems) and incident.rule not in OPTIONAL)
 

@@ -10,8 +10,7 @@ from hostengine.modules.health.rules import FAILURE
 
 
 def report(node: Node, health: Health, group: int) -> types.Health:
-    health.watch_of(group)
-    systems, gpus = node.definitions.health[group].systems, node.gpus_under(group)
+    systems, gpus = health.required(group).systems, node.gpus_under(group)
     found = [view(health, incident) for incident in health.of([None, *gpus], systems)]
     standing = [incident for incident in found if not incident["acknowledged"]]
     unchecked = [

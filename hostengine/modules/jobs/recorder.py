@@ -105,7 +105,7 @@ class Recorder:
 
     def _take_processes(self, tally: Tally, found: tuple[Process, ...], time: float, weight: float) -> None:
         tally.has_seen_processes = True
-        for pid, memory, sm_percent, memory_percent in found:
+        for pid, memory, sm_percent, memory_percent, _ in found:
             if pid not in tally.processes and len(tally.processes) >= PROCESS_LIMIT and pid != self.job.pid:
                 tally.has_more_processes = True
                 continue

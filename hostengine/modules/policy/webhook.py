@@ -1,7 +1,6 @@
 """Posts an event as JSON."""
 
 import asyncio
-import logging
 import ssl
 from collections.abc import Mapping
 from functools import cache
@@ -66,5 +65,4 @@ async def _try(url: str, event: Mapping[str, object]) -> tuple[int | None, str]:
 def _client(is_local: bool) -> "httpx.AsyncClient":
     import httpx
 
-    logging.getLogger("httpx").setLevel(logging.WARNING)  # It would log each URL.
     return httpx.AsyncClient(verify=ssl.create_default_context(), trust_env=not is_local, timeout=None)

@@ -55,7 +55,8 @@ def validate_inforom(s: Sensors) -> int:
 
 @call("GetComputeRunningProcesses_v3")
 def compute_processes(s: Sensors, count: Any, found: Any) -> int:
-    return fill_list(count, found, [{"pid": pid, "usedGpuMemory": s.used_mib * MIB // len(s.pids)} for pid in s.pids])
+    facts = {"usedGpuMemory": s.used_mib * MIB // (len(s.pids) or 1), "gpuInstanceId": 1 if s.card.mig else 2**32 - 1}
+    return fill_list(count, found, [{"pid": pid, **facts} for pid in s.pids])
 
 
 @call("GetGraphicsRunningProcesses_v3")

@@ -1,22 +1,20 @@
-"""The engine's command line."""
+"""The engine's own flags."""
 
 import argparse
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from dcgmi_py import __version__
-from dcgmi_py.locations import API_PORT, default_state_dir, is_loopback, join_address, split_address
-from hostengine.core import limits
+from dcgmi_py.locations import API_PORT, default_state_dir, is_loopback, join_address
+from hostengine.export.settings import Settings
+from hostengine.options import exporter, values
+from hostengine.options.values import LOOPBACK, Address
 from hostengine.sim.presets import DEFAULT_PRESET, PRESETS
 
-METRICS_PORT = 9400
 ACTIONS_DIR = "/etc/hostengine/actions"
-LOOPBACK = "127.0.0.1"
-
-Address = tuple[str, int]
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,11 @@ class Options:
     state_dir: Path
     host_root: Path
     actions_dir: Path
-    interval_s: float
+    driver_roots: list[Path]
+    watch_health: bool
+    export: Settings
+    debug: bool
+    log_as_json: bool
     expect_gpus: int
     tls_cert: str | None
     tls_key: str | None
@@ -36,12 +38,13 @@ class Options:
 def parse(arguments: Sequence[str] | None = None) -> Options:
     parser = _parser()
     given = parser.parse_args(arguments)
-    metrics_listen = given.metrics_listen or (LOOPBACK if given.simulate else "", METRICS_PORT)
+    exporter.complete(parser, given)
+    metrics_listen = given.metrics_listen or (LOOPBACK if given.simulate else "", exporter.METRICS_PORT)
     host_root = Path(given.host_root or "/").absolute()
     if bool(given.tls_cert) != bool(given.tls_key):
         parser.error("--tls-cert and --tls-key go together")
-    if given.simulate and given.host_root:
-        parser.error("--simulate brings its own host, so it cannot take --host-root")
+    if given.simulate and (given.host_root or given.driver_root):
+        parser.error("--simulate brings its own host, so it cannot take --host-root or --driver-root")
     if given.simulate and not (is_loopback(given.listen[0]) and is_loopback(metrics_listen[0])):
         parser.error(f"a simulated engine listens on loopback only: give {LOOPBACK}:PORT")
     if not (is_loopback(given.listen[0]) or given.tls_cert or given.unsafe_no_tls):
@@ -57,7 +60,11 @@ def parse(arguments: Sequence[str] | None = None) -> Options:
         state_dir=Path(given.state_dir or default_state_dir(bool(given.simulate))).absolute(),
         host_root=host_root,
         actions_dir=Path(given.actions_dir).absolute(),
-        interval_s=given.collect_interval / 1000,
+        driver_roots=[Path(root).absolute() for root in given.driver_root],
+        watch_health=given.watch_health,
+        export=exporter.settings(given),
+        debug=given.debug,
+        log_as_json=given.log_format == "json",
         expect_gpus=given.expect_gpus,
         tls_cert=given.tls_cert,
         tls_key=given.tls_key,
@@ -69,37 +76,27 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="hostengine",
         description="Monitors NVIDIA GPUs, and stays up while they and the driver come and go.",
+        usage="hostengine [FLAGS]",
         allow_abbrev=False,
     )
     add = parser.add_argument
     add("--version", action="version", version=f"hostengine {__version__}")
     add(
         "--listen",
-        type=partial(_address, port=API_PORT),
+        type=partial(values.address, port=API_PORT),
         default=(LOOPBACK, API_PORT),
         metavar="HOST:PORT",
         help=f"the REST API's address (default {LOOPBACK}:{API_PORT})",
     )
-    add(
-        "--metrics-listen",
-        type=partial(_address, port=METRICS_PORT),
-        metavar="HOST:PORT",
-        help=f"the address of /metrics, /health and /ready (default :{METRICS_PORT}, every interface)",
-    )
     add("--state-dir", metavar="DIR", help="for the token and the database (default /var/lib/hostengine for root)")
     add("--host-root", metavar="DIR", help="where the host's sys/, proc/ and dev/ are (default /)")
     add("--actions-dir", metavar="DIR", default=ACTIONS_DIR, help=f"programs that policies may run ({ACTIONS_DIR})")
-    add(
-        "-c",
-        "--collect-interval",
-        type=_whole_number(round(limits.MIN_INTERVAL_S * 1000), limits.MAX_INTERVAL_S * 1000),
-        default=1000,
-        metavar="MILLISECONDS",
-        help="how often the fields on /metrics are sampled (default 1000)",
-    )
+    roots = "where the driver's files are, for a container; may repeat, and the first with the library counts"
+    add("--driver-root", metavar="DIR", action="append", default=[], help=roots)
+    add("--watch-health", action="store_true", help="watch the health of all GPUs, whatever clients set or clear")
     add(
         "--expect-gpus",
-        type=_whole_number(0, 1024),
+        type=values.whole_number(0, 1024),
         default=0,
         metavar="N",
         help="fewer bound GPUs than this is a failure of the node",
@@ -115,20 +112,5 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PRESET",
         help=f"monitor a simulated machine: {' or '.join(PRESETS)} (default {DEFAULT_PRESET})",
     )
+    exporter.add_flags(parser)
     return parser
-
-
-def _address(text: str, port: int) -> Address:
-    try:
-        return split_address(f"{LOOPBACK}:{text}" if text.isdigit() else text, port)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def _whole_number(low: int, high: int) -> Callable[[str], int]:
-    def convert(text: str) -> int:
-        if not (text.isdecimal() and low <= int(text) <= high):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high}")
-        return int(text)
-
-    return convert

@@ -1,0 +1,158 @@
+"""The DCGM_EXP_* series, which dcgm-exporter works out for itself."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Container, Iterator
+
+from hostengine.core.fields import Missing, named
+from hostengine.core.instances import gpu_of
+from hostengine.core.inventory import Gpu
+from hostengine.core.module import Module
+from hostengine.core.node import Node
+from hostengine.core.plan import LiveWatch
+from hostengine.core.records import PLACE
+from hostengine.core.states import Notice
+from hostengine.core.xids import Raised
+from hostengine.export.counters import COMPUTED
+from hostengine.export.series import Series
+from hostengine.export.settings import Settings
+from hostengine.export.text import Samples, labels
+from hostengine.modules.health import Health, Incident
+
+XIDS, CLOCK_EVENTS, HEALTH, P2P = COMPUTED
+REASONS = named("CLOCKS_EVENT_REASONS")
+P2P_INTERVAL_S = 5
+
+EVENTS = "gpu_idle clocks_setting power_cap hw_slowdown sync_boost sw_thermal hw_thermal hw_power_brake display_clocks"
+P2P_STATES = "OK ChipsetNotSupported GPUNotSupported TopologyNotSupported DisabledByRegKey NotSupported"
+WATCHES = {"memory": "MEM"}  # The others are the system's name in capitals.
+ERROR_CODES = {
+    "pcie_replays": "PCI_REPLAY_RATE",
+    "double_bit_ecc": "VOLATILE_DBE_DETECTED",
+    "retired_pages": "RETIRED_PAGES_LIMIT",
+    "repair_pending": "PENDING_PAGE_RETIREMENTS",
+    "row_remap_failed": "ROW_REMAP_FAILURE",
+    "remapped_rows": "UNCORRECTABLE_ROW_REMAP_LIMIT",
+    "unrepairable_memory": "FAULTY_MEMORY",
+    "sram_errors": "SRAM_THRESHOLD",
+    "inforom_corrupt": "CORRUPT_INFOROM",
+    **dict.fromkeys(("gpu_hot", "gpu_overheated", "memory_hot"), "TEMP_VIOLATION"),
+    **dict.fromkeys(("thermal_throttling", "thermal_slowdown"), "CLOCKS_EVENT_THERMAL"),
+    "power_brake": "CLOCKS_EVENT_POWER",
+    "no_power_data": "POWER_UNREADABLE",
+    "nvlink_crc": "NVLINK_ERROR_THRESHOLD",
+    **dict.fromkeys(("nvlink_errors", "nvlink_recoveries"), "NVLINK_ERROR_CRITICAL"),
+    "nvlink_error_ratio": "NVLINK_EFFECTIVE_BER_THRESHOLD",
+    "nvlink_down": "NVLINK_DOWN",
+    "nvlink_fabric": "FABRIC_PROBE_STATE",
+    "xid_79": "FALLEN_OFF_BUS",
+    "xid_94": "CONTAINED_ERROR",
+    "xid_95": "UNCONTAINED_ERROR",
+}
+RECOVERY_CODES = {1: "RESET", 2: "REBOOT", 3: "DRAIN_P2P", 4: "DRAIN_RESET"}
+
+
+class Window:
+    """How often each thing happened lately, to the second."""
+
+    def __init__(self, length_s: float) -> None:
+        self._length_s = length_s
+        self._seconds: deque[tuple[float, Counter[int]]] = deque()
+        self._totals: Counter[int] = Counter()
+
+    def add(self, thing: int, times: int, time: float) -> None:
+        if not self._seconds or time - self._seconds[-1][0] >= 1:
+            self._seconds.append((time, Counter()))
+        self._seconds[-1][1][thing] += times
+        self._totals[thing] += times
+
+    def counts(self, now: float) -> Counter[int]:
+        while self._seconds and self._seconds[0][0] <= now - self._length_s:
+            self._totals -= self._seconds.popleft()[1]
+        return self._totals
+
+
+class Computed(Module):
+    def __init__(self, node: Node, health: Health, settings: Settings) -> None:
+        self.names: Container[str] = ()
+        self._node, self._health, self._settings = node, health, settings
+        self._xids: dict[Gpu, Window] = defaultdict(lambda: Window(settings.xid_window_s))
+        self._events: dict[Gpu, Window] = defaultdict(lambda: Window(settings.clock_window_s))
+        self._counted: dict[Gpu, float] = {}  # The interval of the last sample that went into the events.
+
+    def follow(self) -> Iterator[LiveWatch]:
+        if CLOCK_EVENTS in self.names:
+            yield LiveWatch((REASONS,), self._settings.interval_s)
+        if P2P in self.names:
+            yield LiveWatch((PLACE.id,), max(P2P_INTERVAL_S, self._settings.interval_s))
+
+    def hear(self, notice: Notice, now: float) -> None:
+        if notice.kind == "gpu_detached":
+            for windows in (self._xids, self._events):
+                for gpu in [gpu for gpu in windows if gpu.id == notice.gpu]:
+                    del windows[gpu]
+
+    def hear_xid(self, raised: Raised, now: float) -> None:
+        if raised.gpu and raised.gpu.is_attached and raised.sighting.source != "injected":
+            self._xids[raised.gpu].add(raised.sighting.code, raised.times, raised.sighting.time)
+            self._xids[raised.gpu].counts(now)
+
+    def review(self, now: float) -> None:
+        for gpu in self._node.inventory.attached if CLOCK_EVENTS in self.names else ():
+            mask, at = self._node.latest(gpu, REASONS, now), self._node.sampled_at(gpu, REASONS)
+            if isinstance(mask, int) and (turn := at // self._settings.interval_s) != self._counted.get(gpu):
+                self._counted[gpu] = turn
+                for bit in (bit for bit in range(len(EVENTS.split())) if mask >> bit & 1):
+                    self._events[gpu].add(bit, 1, at)
+                self._events[gpu].counts(now)
+
+    def samples(self, name: str, series: Series, now: float) -> Samples:
+        find = {XIDS: self._xid_counts, CLOCK_EVENTS: self._event_counts, HEALTH: self._verdicts, P2P: self._peers}[
+            name
+        ]
+        for entity in series.gpus if name in (HEALTH, P2P) else series.entities(is_per_instance=False):
+            for more, value in find(gpu_of(entity), now):
+                yield from ((f"{text},{more}", value) for text in series.label_sets(entity))
+
+    def _xid_counts(self, gpu: Gpu, now: float) -> Samples:
+        window_ms, counts = round(self._settings.xid_window_s * 1000), self._xids[gpu].counts(now)
+        for code, count in counts.items() or [(None, 0)]:
+            yield labels(window_size_in_ms=window_ms, xid=code), count
+
+    def _event_counts(self, gpu: Gpu, now: float) -> Samples:
+        window_ms, counts = round(self._settings.clock_window_s * 1000), self._events[gpu].counts(now)
+        for bit, count in counts.items():
+            yield labels(clock_event=EVENTS.split()[bit], window_size_in_ms=window_ms), count
+        if not counts and not isinstance(self._node.latest(gpu, REASONS, now), Missing):
+            yield labels(window_size_in_ms=window_ms), 0
+
+    def _verdicts(self, gpu: Gpu, now: float) -> Samples:
+        """ALL is no roll-up. It is for a fatal XID, a GPU that does not answer, and a failure of the node."""
+        found: dict[str, list[Incident]] = {
+            system: [] for system in (*sorted(self._health.checked.get(gpu, ())), "all")
+        }
+        for incident in self._health.of([gpu, None]):
+            is_general = not incident.gpu or incident.rule == "no_answer"
+            is_general |= incident.rule.startswith("xid_") and incident.severity == "failure"
+            if not self._health.acknowledgement(incident):
+                found.setdefault("all" if is_general else incident.system, []).append(incident)
+        for system, incidents in found.items():
+            worst = max(incidents, key=lambda i: (i.severity == "failure", not i.is_injected), default=None)
+            text = labels(
+                health_error_code=f"DCGM_FR_{_error_code(worst) if worst else 'OK'}",
+                health_watch=WATCHES.get(system, system.upper()),
+                injected="true" if worst and worst.is_injected else None,
+            )
+            yield text, {"warning": 10, "failure": 20}[worst.severity] if worst else 0
+
+    def _peers(self, gpu: Gpu, now: float) -> Samples:
+        place, states = self._node.record(gpu, PLACE, now), dict(enumerate(P2P_STATES.split()))
+        for peer in self._node.inventory.attached:
+            if not isinstance(place, Missing) and (status := place.nvlink_status.get(peer.binding.bus_id)) is not None:
+                yield labels(link_status=states.get(status, "Unknown"), peer_gpu=peer.id), status
+
+
+def _error_code(incident: Incident) -> str:
+    if incident.rule == "recovery_action":
+        (action,) = incident.evidence.values()
+        return f"GPU_RECOVERY_{RECOVERY_CODES.get(int(action), 'RESET')}"
+    return ERROR_CODES.get(incident.rule, "XID_ERROR" if incident.rule.startswith("xid_") else "UNKNOWN")

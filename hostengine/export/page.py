@@ -1,0 +1,137 @@
+"""The text of /metrics, kept until something that it shows has changed."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hostengine.core.module import Module
+from hostengine.core.plan import LiveWatch
+from hostengine.core.records import PROCESSES
+from hostengine.core.states import Notice
+from hostengine.engine import Engine
+from hostengine.export import counters, managed, own
+from hostengine.export.computed import HEALTH, Computed
+from hostengine.export.pods import Pods
+from hostengine.export.polled import Polled
+from hostengine.export.series import Series
+from hostengine.export.settings import Settings
+from hostengine.export.slurm import JobLabels
+from hostengine.export.text import family, labels
+from hostengine.modules import Modules
+
+log = logging.getLogger(__name__)
+
+RELOAD_S, SETTLE_S = 2, 0.2
+MAX_AGE_S = 1  # Windows, labels and drills also change with time alone.
+
+
+class Page(Module):
+    def __init__(
+        self, engine: Engine, modules: Modules, settings: Settings, first: counters.Counters, host_root: Path
+    ) -> None:
+        node = engine.node
+        self._engine, self._modules, self._settings = engine, modules, settings
+        self._computed = Computed(node, modules.health, settings)
+        self._pods = Pods(node, settings, host_root, self._outdate)
+        self._jobs = JobLabels(node, settings, self._outdate)
+        read = partial(counters.load, settings.counters or counters.DEFAULT_FILE)
+        self._file = Polled("counters", read, RELOAD_S, self._reloaded, first, SETTLE_S)
+        self.sources: list[Polled[Any]] = (
+            [self._file] * bool(settings.counters) + self._pods.sources + self._jobs.sources
+        )
+        self._complaints: list[str] = []
+        self._failures = 0
+        self._text = b""
+        self._rendered_from: object = None
+        self._fresh_until = 0.0
+        self._adopt(first)
+        node.modules += [self._computed, self]
+
+    def text(self) -> bytes:
+        engine, now = self._engine, time.monotonic()
+        facts = (engine.node.revision, engine.streams, engine.keeper.error, engine.keeper.database.set_aside)
+        if facts != self._rendered_from or now >= self._fresh_until:
+            self._text = "".join(self._families(now)).encode(errors="replace")
+            self._rendered_from, self._fresh_until = facts, min(now + MAX_AGE_S, engine.node.cache.next_expiry(now))
+        return self._text
+
+    def reload(self) -> None:
+        for source in self.sources:
+            source.hurry()
+
+    def follow(self) -> Iterator[LiveWatch]:
+        rows = (*self._counters.metrics, *self._counters.labels)
+        yield LiveWatch(tuple(row.field.id for row in rows if row.field), self._settings.interval_s)
+        if self._pods.shares_gpus:
+            yield LiveWatch((PROCESSES.id,), self._settings.interval_s)
+
+    def review(self, now: float) -> None:
+        if self._pods.shares_gpus:
+            self._pods.note_processes(now)
+        if self._jobs.sources:
+            self._jobs.resolve()
+            for complaint in set(self._jobs.complaints) - set(self._complaints):
+                log.warning("%s", complaint)
+            self._complaints = self._jobs.complaints
+
+    def _outdate(self) -> None:
+        self._fresh_until = 0
+        self.review(time.monotonic())
+
+    def _adopt(self, chosen: counters.Counters) -> None:
+        self._counters = chosen
+        self._computed.names = {row.name for row in chosen.metrics}
+        self._modules.health.stand_by(HEALTH, HEALTH in self._computed.names)
+        for warning in chosen.warnings:
+            log.warning("%s", warning)
+
+    def _reloaded(self) -> None:
+        if self._file.error:
+            notice = Notice("counters_refused", f"the earlier counters stay: {self._file.error}")
+        else:
+            self._adopt(self._file.value or self._counters)
+            notice = Notice("counters_reloaded", f"{self._settings.counters} has {len(self._counters.metrics)} metrics")
+        self._engine.node.notices.append(notice)
+        self._engine.refresh()
+
+    def _families(self, now: float) -> Iterator[str]:
+        engine = self._engine
+        series = Series(engine.node, self._settings, self._counters, engine.about.hostname, self._pods, self._jobs, now)
+
+        def of_row(row: counters.Counter) -> list[str]:
+            samples = series.of_field(row.field) if row.field else self._computed.samples(row.name, series, now)
+            return [family(row.name, row.type, row.help, samples)]
+
+        for row in self._counters.metrics:
+            yield from self._guarded(partial(of_row, row))
+        yield from self._guarded(partial(own.render, engine))
+        yield from self._guarded(partial(managed.render, engine.node, self._modules, now))
+        yield family(
+            "hostengine_source_failing",
+            "gauge",
+            "1 while a file or a source of labels cannot be used.",
+            (
+                (
+                    labels(source=source.name),
+                    int(bool(source.error or (source in self._jobs.sources and self._complaints))),
+                )
+                for source in self.sources
+            ),
+        )
+        yield family(
+            "hostengine_render_failures_total",
+            "counter",
+            "Metrics left out of a scrape by an error.",
+            [("", self._failures)],
+        )
+
+    def _guarded(self, render: Callable[[], Iterable[str]]) -> Iterator[str]:
+        try:
+            yield from render()
+        except Exception:
+            self._failures += 1
+            if self._failures.bit_count() == 1:  # Ever more seldom, as it will happen at every scrape.
+                log.exception("a metric is left out of the scrape")

@@ -1,0 +1,118 @@
+"""Which pods hold a GPU or a MIG instance."""
+
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hostengine.core.fields import Missing
+from hostengine.core.instances import Entity, Instance, gpu_of
+from hostengine.core.node import Node
+from hostengine.core.records import PROCESSES
+from hostengine.export import apiserver, kubelet
+from hostengine.export.polled import Polled
+from hostengine.export.settings import Settings
+
+KUBELET_S = 2
+API_SERVER_S = 60  # And whenever the kubelet shows a change.
+TRUSTED_S = 7  # One missed answer does not cost the labels, since that would start new series.
+
+_REPLICA = re.compile(r"(.*?)(?:(?:::|/vgpu)(\d+))?", re.DOTALL)
+_POD_UID = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
+# Labels that only some series have, and that a pod's must not take either.
+_RESERVED = re.compile(
+    r"__.*|err_code|err_msg|injected|vgpu|pod_uid|GPU_I_\w+|xid|window_size_in_ms|clock_event|health_watch"
+    r"|health_error_code|link_status|peer_gpu"
+)
+
+
+class Holder(NamedTuple):
+    labels: dict[str, Any]
+    pod_labels: dict[str, str] = {}  # noqa: RUF012  # Never changed.
+    uid: str | None = None
+
+
+class Pods:
+    def __init__(self, node: Node, settings: Settings, host_root: Path, changed: Callable[[], None]) -> None:
+        self.sources: list[Polled[Any]] = []
+        self._node, self._chosen, self._root = node, settings.kubernetes, host_root
+        self._keys = (
+            ("pod_name", "pod_namespace", "container_name")
+            if settings.has_old_labels
+            else ("pod", "namespace", "container")
+        )
+        self._changed = changed
+        self._pids: list[int] = []
+        self._metadata = Polled("api_server", apiserver.list_pods, API_SERVER_S, changed)
+        self._uids = Polled("pod_processes", self._read_uids, 1, changed)
+        self._allocations: Polled[list[kubelet.Allocation]] | None = None
+        if chosen := self._chosen:
+            read = partial(kubelet.list_allocations, chosen.socket, chosen.resources)
+            self._allocations = Polled("kubelet", read, KUBELET_S, self._reallocated)
+            self.sources.append(self._allocations)
+            self.sources += [self._metadata] * (chosen.pod_labels or chosen.pod_uid or chosen.virtual_gpus)
+            self.sources += [self._uids] * chosen.virtual_gpus
+
+    @property
+    def shares_gpus(self) -> bool:
+        return bool(self._chosen and self._chosen.virtual_gpus)
+
+    def note_processes(self, now: float) -> None:
+        found = (self._node.record(gpu, PROCESSES, now) for gpu in self._node.inventory.attached)
+        pids = [process.pid for processes in found if not isinstance(processes, Missing) for process in processes]
+        if pids != self._pids:
+            self._pids = pids
+            self._uids.hurry()
+
+    def uid_of(self, pid: int) -> str | None:
+        return (self._uids.value or {}).get(pid)
+
+    def holders(self, entity: Entity) -> list[Holder]:
+        if not (self._chosen and self._allocations) or time.monotonic() - self._allocations.read_at > TRUSTED_S:
+            return []
+        names, found = self._names(entity), []
+        for allocation in self._allocations.value or ():
+            if (match := _REPLICA.fullmatch(allocation.device)) and match[1] in names:
+                found.append(self._holder(allocation, match[2]))
+        return found if self.shares_gpus else found[-1:]  # As in dcgm-exporter, so that a sum stays right.
+
+    def _reallocated(self) -> None:
+        self._metadata.hurry()
+        self._changed()
+
+    def _names(self, entity: Entity) -> set[str | None]:
+        """What the device plugins of NVIDIA and of GKE call it."""
+        gpu = gpu_of(entity)
+        device = f"nvidia{gpu.identity.minor if gpu.identity else None}"
+        if not isinstance(entity, Instance):
+            return {gpu.uuid, device}
+        parts = [part for part in self._node.instances.of[gpu] if part.parent == entity]
+        by_ids = (f"MIG-{gpu.uuid}/{part.nvml_ids[0]}/{part.nvml_ids[1]}" for part in parts)
+        return {f"{device}/gi{entity.nvml_ids[0]}", *by_ids, *(part.uuid for part in parts)}
+
+    def _holder(self, allocation: kubelet.Allocation, replica: str | None) -> Holder:
+        chosen, (namespace, pod, container, _) = self._chosen, allocation
+        labels: dict[str, Any] = dict(zip(self._keys, (pod, namespace, container), strict=True))
+        labels["vgpu"] = replica if self.shares_gpus else None
+        if not (chosen and (metadata := (self._metadata.value or {}).get((namespace, pod)))):
+            return Holder(labels)
+        labels["pod_uid"] = metadata.uid if chosen.pod_uid else None
+        wanted = {
+            re.sub(r"^(?=\d)|[^A-Za-z0-9_]", "_", key): value
+            for key, value in sorted(metadata.labels.items() if chosen.pod_labels else ())
+            if key and (not chosen.label_patterns or any(pattern.search(key) for pattern in chosen.label_patterns))
+        }
+        return Holder(
+            labels, {key: value for key, value in wanted.items() if not _RESERVED.fullmatch(key)}, metadata.uid
+        )
+
+    def _read_uids(self) -> dict[int, str]:
+        uids = {}
+        for pid in self._pids:
+            with suppress(OSError):  # It has ended.
+                if match := _POD_UID.search((self._root / f"proc/{pid}/cgroup").read_text(errors="replace")):
+                    uids[pid] = match[1].replace("_", "-")
+        return uids

@@ -1,0 +1,70 @@
+"""Reads something slow on a thread of its own, so that neither a scrape nor the loop ever waits for it."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+from hostengine.export import ExportError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Polled(Generic[T]):
+    """`value` is the last good one. A change counts once two reads agree, if `settle_s` says how far apart."""
+
+    def __init__(
+        self,
+        name: str,
+        read: Callable[[], T],
+        every_s: float,
+        changed: Callable[[], None],
+        value: T | None = None,
+        settle_s: float = 0,
+    ) -> None:
+        self.name, self.value = name, value
+        self.error: str | None = None
+        self.read_at = time.monotonic()  # When the value was last confirmed.
+        self._read, self._every_s, self._changed, self._settle_s = read, every_s, changed, settle_s
+        self._hurried = threading.Event()
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, args=(asyncio.get_running_loop(),), name=self.name, daemon=True).start()
+
+    def hurry(self) -> None:
+        self._hurried.set()
+
+    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+        last = (self.value, self.error)
+        while True:
+            found = self._attempt()
+            while self._settle_s and found != last:  # An editor may be half way through writing it.
+                time.sleep(self._settle_s)
+                last, found = found, self._attempt()
+            with suppress(RuntimeError):  # The engine is stopping.
+                loop.call_soon_threadsafe(self._take, *found)
+            self._hurried.wait(self._every_s - time.monotonic() % self._every_s)
+            self._hurried.clear()
+
+    def _attempt(self) -> tuple[T | None, str | None]:
+        try:
+            return self._read(), None
+        except ExportError as error:
+            return None, str(error)
+        except Exception as error:  # The thread must outlive whatever a library makes of a bad answer.
+            return None, f"{type(error).__name__}: {error}"
+
+    def _take(self, value: T | None, error: str | None) -> None:
+        if error != self.error:
+            log.warning("%s: %s", self.name, error or "it works again")
+        has_changed = error != self.error or (not error and value != self.value)
+        self.error = error
+        if not error:
+            self.value, self.read_at = value if has_changed else self.value, time.monotonic()
+        if has_changed:
+            self._changed()

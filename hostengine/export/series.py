@@ -1,0 +1,99 @@
+"""The DCGM_FI_* series: whose they are, and their labels."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from hostengine.core.fields import XID, Field, Missing, named
+from hostengine.core.instances import Entity, Instance, gpu_of
+from hostengine.core.inventory import Gpu
+from hostengine.core.node import Node
+from hostengine.core.records import PROCESSES
+from hostengine.core.xids import meaning
+from hostengine.export.counters import Counters
+from hostengine.export.pods import Holder, Pods
+from hostengine.export.settings import Settings
+from hostengine.export.slurm import JobLabels
+from hostengine.export.text import Samples, labels
+
+UTILISATION, MEMORY_USED = named("GPU_UTIL"), named("FB_USED")
+
+
+class Series:
+    """For one scrape."""
+
+    def __init__(
+        self, node: Node, settings: Settings, counters: Counters, hostname: str, pods: Pods, jobs: JobLabels, now: float
+    ) -> None:
+        self._node, self._settings, self._counters, self._now = node, settings, counters, now
+        self._hostname, self._pods, self._jobs = hostname, pods, jobs
+        self._label_sets: dict[Entity, list[str]] = {}
+        self.gpus = [gpu for gpu in node.inventory.attached if gpu.identity]
+
+    def of_field(self, field: Field) -> Samples:
+        for entity in self.entities(field.is_per_instance):
+            value, is_injected = self._node.shown(entity, field.id, self._now)
+            if isinstance(value, str):
+                continue
+            more = f",{labels(err_code=value, err_msg=meaning(int(value)).name)}" if field is XID else ""
+            more += ',injected="true"' if is_injected else ""
+            if field.id in (UTILISATION, MEMORY_USED) and self._pods.shares_gpus:
+                yield from ((text + more, value) for text in self._with_jobs(entity, [Holder({})]))
+                yield from self._shares(entity, field.id)
+            else:
+                yield from ((text + more, value) for text in self.label_sets(entity))
+
+    def entities(self, is_per_instance: bool) -> Iterator[Entity]:
+        """With -d f, instances stand in for their GPU in their own fields, so that a sum counts nothing twice."""
+        devices = self._settings.devices
+        for gpu in self.gpus:
+            parts = [part for part in self._node.instances.of.get(gpu, ()) if not part.parent]
+            if devices.kind == "i" or (devices.kind == "f" and is_per_instance and parts):
+                yield from (part for part in parts if devices.has(part.id))
+            elif devices.has(gpu.id):
+                yield gpu
+
+    def label_sets(self, entity: Entity) -> list[str]:
+        """One for each pod and job that the entity has."""
+        if entity not in self._label_sets:
+            self._label_sets[entity] = self._with_jobs(entity, self._pods.holders(entity) or [Holder({})])
+        return self._label_sets[entity]
+
+    def _with_jobs(self, entity: Entity, holders: list[Holder]) -> list[str]:
+        own, jobs = self._own_labels(entity), self._jobs.of(entity) or [None]
+        found = []
+        for holder, job in product(holders, jobs):
+            first = own | holder.labels | {"hpc_job": job}
+            found.append(labels(**first, **{key: text for key, text in holder.pod_labels.items() if key not in first}))
+        return found
+
+    def _own_labels(self, entity: Entity) -> dict[str, object]:
+        gpu, settings = gpu_of(entity), self._settings
+        minor, model = (gpu.identity.minor, gpu.identity.name) if gpu.identity else (None, None)
+        own: dict[str, object] = {
+            "gpu": gpu.id,
+            "uuid" if settings.has_old_labels else "UUID": gpu.uuid,
+            "pci_bus_id": gpu.binding.bus_id,
+            "device": None if minor is None else f"nvidia{minor}",
+            "modelName": "-".join(model.split()) if model and settings.has_dashed_model else model,
+        }
+        if isinstance(entity, Instance):
+            own |= {"GPU_I_PROFILE": entity.profile, "GPU_I_ID": entity.nvml_ids[0]}
+        own |= dict.fromkeys(settings.hostname_labels, self._hostname)
+        facts = {
+            row.name: self._node.latest(entity, row.field.id, self._now) for row in self._counters.labels if row.field
+        }
+        return own | {name: None if isinstance(value, Missing) else value for name, value in facts.items()}
+
+    def _shares(self, entity: Entity, field: int) -> Samples:
+        """What each pod's own processes take of a GPU that is shared. It stands once, however many replicas that is."""
+        gpu: Gpu = gpu_of(entity)
+        if isinstance(processes := self._node.record(gpu, PROCESSES, self._now), Missing):
+            return
+        instance = entity.nvml_ids[0] if isinstance(entity, Instance) else None
+        for holder in {each.uid: each for each in reversed(self._pods.holders(entity)) if each.uid}.values():
+            own = [p for p in processes if self._pods.uid_of(p.pid) == holder.uid and instance in (None, p.instance)]
+            parts = [process.sm_percent if field == UTILISATION else process.memory_bytes for process in own]
+            if None not in parts:
+                total = sum(part or 0 for part in parts) // (1 if field == UTILISATION else 2**20)
+                named_fully = holder._replace(labels=holder.labels | {"pod_uid": holder.uid})
+                yield from ((text, total) for text in self._with_jobs(entity, [named_fully]))

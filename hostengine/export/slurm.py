@@ -1,0 +1,110 @@
+"""Which jobs hold a GPU or a MIG instance, from a folder with a file for each, and a job on each line."""
+
+import os
+import re
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hostengine.core.instances import Entity, Instance
+from hostengine.core.inventory import Gpu
+from hostengine.core.node import Node
+from hostengine.export import ExportError
+from hostengine.export.files import read_text
+from hostengine.export.polled import Polled
+from hostengine.export.settings import Settings
+
+POLL_S = 1
+TRUSTED_S = 10
+FILE_BYTES = 16 * 1024
+JOBS_PER_FILE = 64
+FILES = 4096
+
+_NAME = re.compile(
+    r"(?:(?P<number>[0-9]{1,6})|(?P<uuid>(?:GPU|MIG)-[0-9a-f-]{36}))(?:\.(?P<gi>[0-9]{1,6}))?", re.IGNORECASE
+)
+
+
+class JobFile(NamedTuple):
+    name: str
+    written: int
+    jobs: tuple[str, ...]
+    error: str | None = None
+
+
+def read_folder(folder: Path) -> list[JobFile]:
+    try:
+        names = sorted(name for name in os.listdir(folder) if _NAME.fullmatch(name))
+    except FileNotFoundError:  # The first prolog may be what makes it.
+        return []
+    except OSError as error:
+        raise ExportError(f"cannot read {folder}: {error.strerror}") from None
+    if len(names) > FILES:
+        raise ExportError(f"{folder} has over {FILES} files")
+    return [found for name in names if (found := _read_file(folder / name))]
+
+
+def _read_file(path: Path) -> JobFile | None:
+    try:
+        written = path.lstat().st_mtime_ns
+        # Root reads what jobs may have written, and a link could make any file's lines public.
+        lines = [] if path.is_dir() else read_text(path, FILE_BYTES, os.O_NOFOLLOW).split("\n")
+    except OSError:
+        return None
+    except ExportError as error:
+        return JobFile(path.name, 0, (), str(error)) if os.path.lexists(path) else None
+    jobs = tuple(dict.fromkeys(line.strip() for line in lines if line.strip()))
+    if len(jobs) > JOBS_PER_FILE:
+        return JobFile(path.name, 0, (), f"{path} has over {JOBS_PER_FILE} jobs")
+    return JobFile(path.name, written, jobs) if jobs else None
+
+
+class JobLabels:
+    def __init__(self, node: Node, settings: Settings, changed: Callable[[], None]) -> None:
+        self.sources: list[Polled[Any]] = []
+        self.complaints: list[str] = []  # Of the files that label nothing.
+        self._node, self._numbering = node, settings.job_numbering
+        self._gpus: dict[JobFile, Gpu] = {}
+        if settings.job_folder:
+            self.sources.append(Polled("job_mapping", partial(read_folder, settings.job_folder), POLL_S, changed))
+
+    def resolve(self) -> None:
+        """A number means the GPU that had it when the file was first seen, since a hotplug shifts the others."""
+        files: list[JobFile] = [file for source in self.sources for file in source.value or ()]
+        self._gpus = {file: gpu for file in files if file.jobs and (gpu := self._gpus.get(file) or self._find(file))}
+        advice = "" if self._numbering else ": name it by UUID, or give --hpc-job-mapping-numbering"
+        self.complaints = [
+            file.error or f"the job file {file.name} is not surely that of any attached GPU{advice}"
+            for file in files
+            if file not in self._gpus and self._node.supervisor.is_settled
+        ]
+
+    def of(self, entity: Entity) -> list[str | None]:
+        if any(time.monotonic() - source.read_at > TRUSTED_S for source in self.sources):
+            return []
+        return [job for file, gpu in self._gpus.items() if self._is_meant(entity, file, gpu) for job in file.jobs]
+
+    def _is_meant(self, entity: Entity, file: JobFile, gpu: Gpu) -> bool:
+        name, _, instance = file.name.upper().partition(".")
+        if not isinstance(entity, Instance):
+            return entity is gpu and not instance and not name.startswith("MIG-")
+        parts = (part for part in self._node.instances.of[entity.gpu] if part.parent == entity)
+        is_numbered = bool(instance) and int(instance) == entity.nvml_ids[0]
+        return entity.gpu is gpu and (is_numbered or any(name == (part.uuid or "").upper() for part in parts))
+
+    def _find(self, file: JobFile) -> Gpu | None:
+        node, name = self._node, file.name.upper().partition(".")[0]
+        if not name.isdigit():
+            found = (entity for entity in node.present if (entity.uuid or "").upper() == name)
+            return next((entity.gpu if isinstance(entity, Instance) else entity for entity in found), None)
+        for gpu in node.inventory.attached if node.supervisor.is_settled else ():
+            if gpu.identity:
+                numbers = {"id": gpu.id, "index": gpu.identity.nvml_index, "minor": gpu.identity.minor}
+                # With no numbering chosen, DCGM's id and nvidia-smi's index are both likely, so both must agree.
+                if all(
+                    numbers[kind] == int(name) for kind in ([self._numbering] if self._numbering else ["id", "index"])
+                ):
+                    return gpu
+        return None

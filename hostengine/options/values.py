@@ -1,0 +1,70 @@
+"""From a flag's text to its value."""
+
+import re
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+from pathlib import Path
+
+from dcgmi_py.locations import split_address
+from hostengine.export.settings import Devices
+
+LOOPBACK = "127.0.0.1"
+
+Address = tuple[str, int]
+
+_BOOLEANS = dict.fromkeys(("1", "t", "true"), True) | dict.fromkeys(("0", "f", "false"), False)  # As Go has them.
+
+
+def address(text: str, port: int) -> Address:
+    try:
+        return split_address(f"{LOOPBACK}:{text}" if text.isdigit() else text, port)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
+
+
+def whole_number(low: int, high: int) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not (text.isdecimal() and low <= int(text) <= high):
+            raise ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high}")
+        return int(text)
+
+    return convert
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def convert(text: str) -> str:
+        if text not in choices:
+            raise ArgumentTypeError(f"{text!r} is not one of {', '.join(choices)}")
+        return text
+
+    return convert
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in _BOOLEANS:
+        raise ArgumentTypeError(f"{text!r} is not true or false")
+    return _BOOLEANS[text.lower()]
+
+
+def path(text: str) -> Path | None:
+    return Path(text).absolute() if text else None
+
+
+def names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(",") if name.strip())
+
+
+def patterns(text: str) -> tuple[re.Pattern[str], ...]:
+    try:
+        return tuple(map(re.compile, names(text)))
+    except re.error as error:
+        raise ArgumentTypeError(f"{error.pattern!r} is not a regular expression: {error}") from None
+
+
+def devices(text: str) -> Devices:
+    if not re.fullmatch(r"f|[gi](:[0-9]+(-[0-9]+)?(,[0-9]+(-[0-9]+)?)*)?", text):
+        raise ArgumentTypeError(f"{text!r} is not f, g or i, the last two with ids if wanted, as in g:0,2-4")
+    ids = tuple(range(int(part.partition("-")[0]), int(part.rpartition("-")[2]) + 1) for part in names(text[2:]))
+    if not all(ids):
+        raise ArgumentTypeError(f"a range in {text!r} runs backwards")
+    return Devices(text[0], ids or None)

@@ -1,0 +1,81 @@
+import pytest
+
+from hostengine.export import ExportError, counters
+
+CLEAN = """\
+# Format: field, type, help
+DCGM_FI_DEV_GPU_TEMP, gauge, Temperature (°C), now.
+DCGM_EXP_XID_ERRORS_COUNT, counter, XIDs.
+DCGM_FI_DEV_VBIOS_VERSION, label, VBIOS.
+"""
+QUOTED = """\
+"# Format: field",type,help,
+"DCGM_FI_DEV_GPU_TEMP","gauge","Temperature (°C),
+now.",
+DCGM_EXP_XID_ERRORS_COUNT,counter,XIDs.,
+,,,
+DCGM_FI_DEV_VBIOS_VERSION,label,VBIOS.,"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def read(data):
+        (tmp_path / "counters.csv").write_bytes(data.encode() if isinstance(data, str) else data)
+        return counters.load(tmp_path / "counters.csv")
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r").encode("cp1252"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace(", g", ";g").replace("e, T", "e;T").replace(", c", "\tc").replace("r, X", "r\tX"),
+        "sep=,\nOur counters\nField, Type, Help\n" + CLEAN.replace("\n", "  \n \n   "),
+        CLEAN.replace("DCGM_FI_DEV_GPU_TEMP, gauge", "dcgm_fi_dev_gpu_temp, GAUGE"),
+        CLEAN.replace("DCGM_FI_DEV_GPU_TEMP", "150"),
+        CLEAN + "DCGM_FI_DEV_GPU_TEMP, gauge, Again.\n",
+        QUOTED,
+    ],
+)
+def test_a_file_as_people_save_it_reads_as_a_clean_one(load, saved):
+    clean = load(CLEAN)
+    assert [row[:3] for row in clean.metrics] == [
+        ("DCGM_FI_DEV_GPU_TEMP", "gauge", "Temperature (°C), now."),
+        ("DCGM_EXP_XID_ERRORS_COUNT", "counter", "XIDs."),
+    ]
+    assert load(saved) == clean
+
+
+def test_a_metric_is_named_as_its_row_spells_it(load):
+    names = ["DCGM_FI_DEV_GPU_TEMP", "DCGM_FI_DEV_GPU_TEMP_CELSIUS", "dcgm_gpu_temp"]
+    assert [row.name for row in load("".join(f"{name}, gauge\n" for name in names)).metrics] == names
+
+
+def test_a_stray_quote_takes_no_other_row_with_it(load):
+    assert len(load('DCGM_FI_DEV_FB_USED, gauge, "Used\nDCGM_FI_DEV_FB_FREE, gauge, Free"').metrics) == 2
+
+
+def test_a_field_of_another_device_is_left_out_with_a_warning(load):
+    found = load(CLEAN + "DCGM_FI_DEV_NVSWITCH_TEMPERATURE_CURRENT, gauge, Switch.")
+    assert (len(found.metrics), "line 5" in found.warnings[0]) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (CLEAN + "DCGM_FI_DEV_SM_CLOK, gauge, Clock.", "counters.csv, line 5: .*did you mean DCGM_FI_DEV_SM_CLOCK"),
+        ("GPU_TEMP, gauge, Heat.\n" + CLEAN, "line 1: unknown field"),
+        ("DCGM FI DEV SM CLOCK, gauge, Clock.\n" + CLEAN, "line 1: unknown field"),
+        (CLEAN + "a remark", "line 5: unknown field"),
+        (CLEAN + "DCGM_FI_DEV_SM_CLOCK, guage, Clock.", "line 5: .*gauge, counter or label, not 'guage'"),
+        (CLEAN + "DCGM_FI_DEV_SERIAL, gauge, Serial.", "line 5: .*must be label"),
+        ("# Nothing.\n", "has no metric"),
+        pytest.param("#" * 2**20 + "\n", "over the limit", id="huge"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_place_and_the_cause(load, text, words):
+    with pytest.raises(ExportError, match=words):
+        load(text)
