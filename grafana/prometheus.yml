@@ -2,6 +2,8 @@
 global:
   scrape_interval: 5s
 
+rule_files: [alerts.yml]
+
 scrape_configs:
   - job_name: hostengine
     static_configs:

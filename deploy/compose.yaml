@@ -1,0 +1,39 @@
+# One node with Prometheus and Grafana: docker compose -f deploy/compose.yaml up --build
+name: hostengine
+services:
+  hostengine:
+    build: {context: .., dockerfile: deploy/Dockerfile}
+    command: [--host-root, /host, --driver-root, /host, --watch-health]
+    restart: unless-stopped
+    # A GPU that is bound later has a device node that no fixed list could name.
+    privileged: true
+    pid: host
+    uts: host
+    read_only: true
+    volumes:
+      - /:/host:ro,rslave
+      - /dev:/dev
+      - state:/var/lib/hostengine
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    restart: unless-stopped
+    ports: ["127.0.0.1:9090:9090"]
+    volumes:
+      - ./prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ../grafana/alerts.yml:/etc/grafana/alerts.yml:ro
+      - prometheus:/prometheus
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    restart: unless-stopped
+    ports: ["127.0.0.1:3000:3000"]
+    volumes:
+      - ../grafana/provisioning:/etc/grafana/provisioning:ro
+      - ../grafana/dashboards:/etc/grafana/dashboards:ro
+      - grafana:/var/lib/grafana
+
+volumes:
+  state:
+  prometheus:
+  grafana:

@@ -1,0 +1,80 @@
+# For a cluster with NVIDIA's GPU Operator. docs/deploy.md says what to change without it, or with an older one.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: hostengine
+  namespace: gpu-operator
+spec:
+  selector:
+    matchLabels: {app: hostengine}
+  template:
+    metadata:
+      labels: {app: hostengine}
+    spec:
+      # The Operator changes this label before a driver upgrade or a MIG change, and waits for the pod to go.
+      nodeSelector:
+        nvidia.com/gpu.deploy.client: "true"
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+      priorityClassName: system-node-critical
+      serviceAccountName: hostengine
+      hostPID: true # NVML shows only the processes of its caller's namespace.
+      terminationGracePeriodSeconds: 15
+      containers:
+        - name: hostengine
+          image: hostengine:0.1.0 # Built from deploy/Dockerfile, and pushed to your registry.
+          args:
+            - --kubernetes
+            - --watch-health
+            - --host-root=/host
+            - --driver-root=/host/run/nvidia/driver # The Operator's driver,
+            - --driver-root=/host # or else one that the host has installed.
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+          ports:
+            - {name: metrics, containerPort: 9400}
+          # Not /ready: a node without a driver is the one that most needs to be scraped.
+          readinessProbe:
+            httpGet: {path: /health, port: metrics}
+          livenessProbe:
+            httpGet: {path: /health, port: metrics}
+            initialDelaySeconds: 30
+            timeoutSeconds: 5
+          resources:
+            requests: {cpu: 100m, memory: 192Mi}
+            limits: {memory: 768Mi}
+          securityContext:
+            privileged: true
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            # The Operator mounts its driver anew at each upgrade, and this passes that on.
+            - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            - {name: devices, mountPath: /dev}
+            - {name: state, mountPath: /var/lib/hostengine}
+            - {name: kubelet, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+          terminationMessagePath: /var/lib/hostengine/termination-log # The usual one is under /dev.
+      volumes:
+        - {name: host, hostPath: {path: /}}
+        - {name: devices, hostPath: {path: /dev}}
+        - {name: state, hostPath: {path: /var/lib/hostengine, type: DirectoryOrCreate}}
+        - {name: kubelet, hostPath: {path: /var/lib/kubelet/pod-resources}}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: hostengine
+  namespace: gpu-operator
+  labels: {app: hostengine}
+spec:
+  clusterIP: None
+  selector: {app: hostengine}
+  ports:
+    - {name: metrics, port: 9400, targetPort: metrics}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: hostengine
+  namespace: gpu-operator

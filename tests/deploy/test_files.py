@@ -1,0 +1,143 @@
+"""Each file in deploy/ before its own checker, and the scripts on the simulator."""
+
+import os
+import shutil
+import socket
+
+import pytest
+import yaml
+
+from hostengine.options import parse
+from tests.harness import PROJECT, command, needs, run, until
+
+DEPLOY = PROJECT / "deploy"
+
+
+@needs("systemd-analyze")
+def test_the_unit(tmp_path):
+    text = (DEPLOY / "systemd/hostengine.service").read_text()
+    (unit := tmp_path / "hostengine.service").write_text(
+        text.replace("/opt/hostengine/bin/hostengine", command("hostengine"))
+    )
+    assert "hostengine" not in run(["systemd-analyze", "verify", unit]).stderr
+    assert "OK" in run(["systemd-analyze", "security", "--offline=true", unit]).stdout.splitlines()[-1]
+
+
+@needs("shellcheck")
+def test_the_slurm_scripts_are_clean():
+    assert run(["shellcheck", *(DEPLOY / "slurm").iterdir()]).stdout == ""
+
+
+def test_the_dockerfile():
+    assert run([command("hadolint"), DEPLOY / "Dockerfile"]).stdout == ""
+
+
+def test_the_manifests():
+    done = run([command("kubernetes-validate"), "--strict", *(DEPLOY / "kubernetes").iterdir()])
+    assert done.stdout.count("passed") == 5
+
+
+@pytest.mark.skipif(not shutil.which("docker-compose"), reason="needs docker-compose")
+def test_the_compose_file():
+    assert "prometheus" in run(["docker-compose", "-f", DEPLOY / "compose.yaml", "config"]).stdout
+
+
+def test_the_engine_takes_the_flags_that_the_containers_give_it(tmp_path):
+    daemons = next(yaml.safe_load_all((DEPLOY / "kubernetes/hostengine.yaml").read_text()))
+    service = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]["hostengine"]
+    for flags in (daemons["spec"]["template"]["spec"]["containers"][0]["args"], service["command"]):
+        given = parse([flag.replace("/host", str(tmp_path)) for flag in flags])
+        assert (given.driver_roots[-1], given.watch_health) == (tmp_path, True)
+
+
+def test_systemd_hears_of_readiness_and_then_again_and_again(prepare, tmp_path):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(f"\0hostengine-test-{os.getpid()}")
+        systemd.settimeout(30)
+        engine = prepare("--watch-health")
+        engine.start(env=os.environ | {"NOTIFY_SOCKET": f"@hostengine-test-{os.getpid()}", "WATCHDOG_USEC": "2000000"})
+        until(lambda: systemd.recv(99), b"READY=1")
+        assert [systemd.recv(99) for _ in range(2)] == [b"WATCHDOG=1"] * 2
+        until(lambda: engine.client.health()["overall"], "healthy")
+
+
+def environment(engine, **more):
+    return {"DCGMI": command("dcgmi_py"), "ENGINE": engine.address, "DCGMI_TOKEN": engine.token} | {
+        name: str(value) for name, value in more.items()
+    }
+
+
+def test_a_slurm_job_from_prolog_to_epilog(prepare, tmp_path):
+    def slurm(script, job, exits=0, **more):
+        given = {"SLURM_JOB_ID": job, "SLURM_JOB_GPUS": "0,2", "NUMBERING": "minor"} | more
+        folders = {"JOB_FILES": tmp_path / "jobs", "REPORTS": tmp_path / "reports"}
+        return run([DEPLOY / "slurm" / script], exits, env=environment(engine, **folders, **given))
+
+    def jobs():
+        return sorted(
+            (s.labels["gpu"], s.labels["hpc_job"])
+            for s in engine.series("DCGM_FI_DEV_GPU_TEMP")
+            if "hpc_job" in s.labels
+        )
+
+    engine = prepare("--hpc-job-mapping-dir", tmp_path / "jobs").start()
+    until(engine.reporting, [0, 1, 2])
+    slurm("prolog", 7)
+    slurm("prolog", 77, SLURM_JOB_GPUS=2, NUMBERING="index")
+    until(jobs, [("0", "7"), ("2", "7"), ("2", "77")])
+    slurm("epilog", 7)
+    until(jobs, [("2", "77")])
+    assert (tmp_path / "reports/7.txt").read_text().count("Energy Consumed") == 2
+
+    assert "set NUMBERING" in slurm("prolog", 8, NUMBERING="").stderr
+    engine.sim("fault", 0, "dbe", 1)
+    assert "uncorrected ECC" in slurm("prolog", 8, exits=1).stdout
+    assert len(engine.client.groups()) == 1
+    engine.unbind(1)
+    assert "shifted" in slurm("prolog", 8, NUMBERING="index").stderr
+    engine.stop()
+    assert "does not answer" in slurm("prolog", 9).stderr
+    slurm("epilog", 77)
+
+
+def test_mig_parteds_hooks_undo_only_their_own_detach(engine, tmp_path):
+    def apply(*names):
+        for name in names:
+            (hook,) = yaml.safe_load((DEPLOY / "mig-parted/hooks.yaml").read_text())["hooks"][name]
+            run([hook["command"], *hook["args"]], env=environment(engine, MARK=tmp_path / "mark", PATH=os.defpath))
+        return engine.machine.is_held()
+
+    assert (apply("pre-apply-mode"), apply("apply-exit")) == (False, True)
+    engine.client.detach_driver()
+    assert not apply("pre-apply-mode", "apply-exit")
+    engine.stop()
+    assert not apply("pre-apply-mode", "apply-exit")
+
+
+LIBRARY = """
+#include <string.h>
+int nvmlInitWithFlags(unsigned flags) { return 0; }
+int nvmlSystemGetDriverVersion(char *text, unsigned size) { strcpy(text, "%s"); return 0; }
+"""
+
+
+@needs("cc")
+def test_the_library_is_looked_up_in_the_driver_roots_at_each_attach(prepare, tmp_path):
+    def install(root, version):
+        (folder := tmp_path / root / "opt").mkdir(parents=True)
+        run(
+            ["cc", "-shared", "-fPIC", "-xc", "-", "-o", folder / f"libnvidia-ml.so.{version}"], input=LIBRARY % version
+        )
+        (tmp_path / root / "usr/lib64").mkdir(parents=True)
+        (tmp_path / root / "usr/lib64/libnvidia-ml.so.1").symlink_to(f"/usr/../opt/libnvidia-ml.so.{version}")
+
+    (module := tmp_path / "host/sys/module/nvidia").mkdir(parents=True)
+    (module / "initstate").write_text("live\n")
+    roots = ("--driver-root", tmp_path / "operator", "--driver-root", tmp_path / "host")
+    engine = prepare("--host-root", tmp_path / "host", *roots, preset=None).start()
+    until(lambda: "not found under --driver-root" in engine.client.driver()["reason"])
+    install("host", "580.1")
+    until(lambda: engine.client.driver()["version"], "580.1")
+    engine.client.detach_driver()
+    install("operator", "595.2")
+    assert engine.client.attach_driver()["version"] == "595.2"

@@ -1,0 +1,138 @@
+"""The alerts and the dashboards, against a real Prometheus."""
+
+import json
+import re
+import runpy
+import subprocess
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+
+from tests.harness import PROJECT, Engine, free_address, needs, run, until
+
+GRAFANA = PROJECT / "grafana"
+RULES = yaml.safe_load((GRAFANA / "alerts.yml").read_text())["groups"][0]["rules"]
+RULE_TESTS = Path(__file__).with_name("alerts_test.yml")
+
+
+@pytest.fixture
+def prometheus(spawn, tmp_path):
+    """Starts a server on the project's own configuration, and gives a function that queries it."""
+
+    def start(*targets):
+        config = yaml.safe_load((GRAFANA / "prometheus.yml").read_text())
+        config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
+        config["rule_files"] = [str(GRAFANA / name) for name in config["rule_files"]]
+        config["scrape_configs"][0]["static_configs"] = [{"targets": list(targets)}]
+        (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
+        address = free_address()
+        flags = [f"--web.listen-address={address}", "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
+        spawn(["prometheus", *flags], cwd=tmp_path, stderr=subprocess.DEVNULL)
+
+        def query(expression, label=None):
+            try:
+                response = httpx.get(f"http://{address}/api/v1/query", params={"query": expression}, trust_env=False)
+            except httpx.ConnectError:
+                return None
+            assert response.status_code in (200, 503), response.text
+            found = response.json()["data"]["result"] if response.is_success else None
+            return found and sorted(
+                each["metric"].get(label, "") if label else float(each["value"][1]) for each in found
+            )
+
+        return query
+
+    return start
+
+
+@needs("promtool")
+def test_each_alert_fires_and_resolves_by_itself():
+    assert "SUCCESS" in run(["promtool", "test", "rules", RULE_TESTS]).stdout
+    assert [rule["alert"] for rule in RULES if f'alertname="{rule["alert"]}"' not in RULE_TESTS.read_text()] == []
+
+
+def test_each_alert_has_a_runbook_entry_and_names_only_metrics_that_exist():
+    runbook, golden = (PROJECT / "docs/runbook.md").read_text(), (PROJECT / "tests/system/golden.prom").read_text()
+    for rule in RULES:
+        assert f"\n## {rule['alert']}\n" in runbook
+        assert rule["annotations"]["runbook"] == f"docs/runbook.md#{rule['alert'].lower()}"
+        assert [
+            name for name in re.findall(r"(?:hostengine|DCGM)_\w+", rule["expr"]) if f"TYPE {name} " not in golden
+        ] == []
+
+
+def test_the_dashboards_are_what_their_generator_writes():
+    generated = runpy.run_path(str(GRAFANA / "generate.py"))["files"]()
+    assert {path.name: path.read_text() for path in (GRAFANA / "dashboards").iterdir()} == generated
+
+
+@needs("prometheus")
+def test_every_query_of_the_dashboards_has_data(prepare, prometheus, tmp_path):
+    engine = prepare("--watch-health", preset="h100").start()
+    (tmp_path / "other").mkdir()
+    unwatched = Engine(tmp_path / "other").start()
+    try:
+        query = prometheus(engine.metrics_address, unwatched.metrics_address, free_address())
+        variables = {"$job": "hostengine", "$instance": engine.metrics_address, "$__interval": "3s"}
+        boards = [json.loads(path.read_text()) for path in (GRAFANA / "dashboards").iterdir()]
+
+        def fill(expression):
+            return re.sub(r"\$\w+", lambda match: variables[match[0]], expression)
+
+        def marks(name):
+            """Those of both dashboards, over the whole run."""
+            found = [mark["expr"] for board in boards for mark in board["annotations"]["list"] if mark["name"] == name]
+            return [query(f"max_over_time(({fill(expression)})[10m:1s])", "gpu") for expression in found]
+
+        until(lambda: len(query("hostengine_info offset 4s") or ()), 2, 60)
+        assert marks("Detach") == marks("Attach") == marks("XID") == [[], []]
+        engine.unbind(3)
+        until(lambda: (marks("Detach"), marks("Attach")), ([["3"]] * 2, [[]] * 2))
+        until(lambda: query('hostengine_gpu_state{state="detached"} offset 4s == 1'))
+        engine.bind(3)
+        engine.machine.raise_xid(2, 79)
+        until(lambda: (marks("Attach"), marks("XID")), ([["3"]] * 2, [["2"]] * 2))
+
+        expressions = [
+            fill(target["expr"]) for board in boards for panel in board["panels"] for target in panel["targets"]
+        ]
+        assert len(expressions) > 20
+        until(lambda: [expression for expression in expressions if not query(expression)], [])
+        for variable in (each for board in boards for each in board["templating"]["list"] if each["type"] == "query"):
+            assert all(query(*re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()))
+        until(lambda: query('ALERTS{alertstate="firing"}', "alertname"), ["GpuFatalXid"])
+        engine.client.detach_driver()
+        until(lambda: query("ALERTS", "alertname"), ["DriverLeftDetached"])
+    finally:
+        unwatched.stop()
+
+
+@needs("prometheus")
+def test_up_stays_1_through_an_unbind_and_an_upgrade(engine, prometheus):
+    query = prometheus(engine.metrics_address)
+
+    def sees(gpus, version="580.95.05"):
+        until(
+            lambda: query(f'count(DCGM_FI_DEV_GPU_TEMP{{DCGM_FI_DRIVER_VERSION="{version}"}})'),
+            [gpus] if gpus else [],
+            60,
+        )
+
+    sees(3)
+    engine.sim("unbind", 1)
+    sees(2)
+    engine.sim("bind", 1)
+    sees(3)
+    engine.sim("install", "595.45.04")
+    until(lambda: query("ALERTS", "alertname"), ["DriverVersionMismatch"])
+    engine.cli("set", "--detach-driver")
+    sees(0)
+    assert query('hostengine_driver_state{state="detached"}') == [1]
+    engine.sim("upgrade", "595.45.04")
+    engine.cli("set", "--attach-driver")
+    sees(3, "595.45.04")
+    assert query("min_over_time(up[1h])") == [1]
+    assert query("count_over_time(up[1h])")[0] >= 5
+    assert query("changes(hostengine_start_time_seconds[1h])") == [0]
