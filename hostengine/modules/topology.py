@@ -108,7 +108,7 @@ async def select(engine: Engine, group: int, count: int, by: str, fitness: Fitne
         reasons = "".join(f". GPU {gpu.id}: {reason}" for gpu, reason in excluded.items())
         raise Refusal(Code.TOO_FEW_GPUS, f"{count} GPUs are wanted, and {len(fit)} can be chosen{reasons}")
     if by == "load":
-        return types.Selection(gpus=sorted(gpu.id for gpu in sorted(fit, key=lambda gpu: _load(fit[gpu]))[:count]))
+        return types.Selection(gpus=[gpu.id for gpu in sorted(fit, key=lambda gpu: _load(fit[gpu]))[:count]])
     return types.Selection(gpus=await asyncio.to_thread(closest, [gpu.id for gpu in fit], count, closeness_of(fit)))
 
 

@@ -30,7 +30,7 @@ def test_a_gpu_without_links_says_so(engine):
 def test_selection_leaves_out_what_is_unhealthy_even_with_no_watch(server):
     assert server.cli("topo", "--select", 2).stdout == "0,1\n"
     with server.machine.job(0):
-        assert server.client.select(3, by="load")["gpus"] == [1, 2, 3]
+        assert server.client.select(4, by="load")["gpus"][-1] == 0
     server.sim("fault", 1, "dbe", 1)
     assert server.client.select(2)["gpus"] == [2, 3]
     server.sim("lose", 3)
