@@ -18,6 +18,10 @@ groups:
       - alert: GpuHung
         expr: |
           hostengine_gpu_state{state="hung"} == 1
+          unless on (job, instance) (
+            hostengine_driver_state{state="hung"} == 1
+            unless on (job, instance) hostengine_gpu_state{state="ok"} == 1
+          )
           unless on (job, instance, gpu) hostengine_health_incident{rule="no_answer", acknowledged="true"}
         for: 1m
         labels: {severity: critical}
@@ -26,10 +30,10 @@ groups:
           runbook: docs/runbook.md#gpuhung
 
       - alert: GpuMissing
-        # A card may be pulled during a planned detach. If it is still gone at the attach, this fires.
+        # A card may be pulled during a planned detach, and none is bound without a driver. It fires at the attach.
         expr: |
           max by (job, instance) (hostengine_node_problem{kind=~"slot_empty|too_few_gpus"}) == 1
-          unless on (job, instance) hostengine_driver_state{state="detached"} == 1
+          unless on (job, instance) hostengine_driver_state{state=~"detached|waiting"} == 1
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -91,14 +95,22 @@ groups:
 
       - alert: DriverMissing
         expr: |
-          hostengine_driver_state{state=~"waiting|hung"} == 1
+          hostengine_driver_state{state="waiting"} == 1
           unless on (job, instance) hostengine_driver_version_mismatch == 1
           unless on (job, instance) hostengine_health_incident{rule="driver_unusable", acknowledged="true"}
-        for: 10m
+        for: 20m # The GPU Operator builds a new driver while the engine waits.
         labels: {severity: critical}
         annotations:
-          summary: "The driver on {{ $labels.instance }} is {{ $labels.state }}"
+          summary: "{{ $labels.instance }} has no driver that works"
           runbook: docs/runbook.md#drivermissing
+
+      - alert: DriverHung
+        expr: hostengine_driver_state{state="hung"} == 1
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "The driver on {{ $labels.instance }} is hung"
+          runbook: docs/runbook.md#driverhung
 
       - alert: DriverLeftDetached
         expr: hostengine_driver_state{state="detached"} == 1

@@ -97,14 +97,16 @@ def states(title: str, metric: str, by: str, legend: str, names: list[str], heig
 def new_xids(scope: str, span: str) -> str:
     """A counter appears with its first XID, which increase() would miss."""
     total = f"hostengine_xid_total{{{scope}}}"
-    return f"(({total} - ({total} offset {span} <= {total} or {total} * 0)) > 0)"
+    before = f"last_over_time({total}[15m] offset {span})"  # Over a failed scrape too.
+    return f"(({total} - ({before} <= {total} or {total} * 0)) > 0)"
 
 
 def board(title: str, uid: str, variable: dashboard.QueryVariable, scope: str, panels: list) -> dashboard.Dashboard:
     detached = f'hostengine_gpu_state{{{scope}, state="detached"}}'
+    before = f"last_over_time({detached}[15m] offset $__interval)"
     marks = {
-        "Detach": (f"{detached} > {detached} offset $__interval", "blue", "GPU {{gpu}} detached"),
-        "Attach": (f"({detached} < {detached} offset $__interval) + 1", "green", "GPU {{gpu}} attached"),
+        "Detach": (f"{detached} > {before}", "blue", "GPU {{gpu}} detached"),
+        "Attach": (f"({detached} == 0 unless {before} == 0) + 1", "green", "GPU {{gpu}} attached"),
         "XID": (new_xids(scope, "$__interval"), "red", "XID {{xid}} on GPU {{gpu}}"),
     }
     made = (

@@ -72,6 +72,9 @@ def _list(client: Client, arguments: argparse.Namespace) -> None:
     if not gpus or hidden or arguments.all:
         driver = client.driver()
         notes += [f"the driver is {driver['state']}: {driver['reason']}"] if driver["reason"] else []
+    if arguments.all:
+        idle = (slot for slot in client.slots() if slot["present"] and not slot["driver"])
+        notes += [f"slot {slot['pci_bus_id']} has a card with no driver" for slot in idle]
     node = client.node()
     notes += [problem["message"] + " (acknowledged)" * problem["acknowledged"] for problem in node["problems"]]
     notes += [f"changes are refused: {node['storage_error']}"] if node["storage_error"] else []

@@ -3,22 +3,25 @@
 version: v1
 hooks:
   pre-apply-mode:
-    # The mark says that the detach is ours to undo. An engine that is not running (235) holds nothing.
+    # The mark says that the detach is ours to undo, even if it fails. An engine that is down (235) holds nothing.
     - command: /bin/sh
+      envs: &settings
+        PATH: /usr/bin:/bin
+        DCGMI: /opt/hostengine/bin/dcgmi_py
+        ENGINE: localhost
+        MARK: /run/hostengine-mig-detached
       args:
         - -c
         - |
-          set -- --host "${ENGINE:-localhost}"
-          dcgmi=${DCGMI:-/opt/hostengine/bin/dcgmi_py}
-          "$dcgmi" discovery "$@" -l | grep -q "the driver is detached" && exit 0
-          "$dcgmi" set "$@" --detach-driver && exec touch "${MARK:-/run/hostengine-mig-detached}"
-          [ $? -eq 235 ]
+          "$DCGMI" discovery --host "$ENGINE" -l | grep -q "the driver is detached" && exit 0
+          touch "$MARK" && "$DCGMI" set --host "$ENGINE" --detach-driver && exit 0
+          [ $? -eq 235 ] && rm "$MARK"
   apply-exit:
     # It also runs after a failure.
     - command: /bin/sh
+      envs: *settings
       args:
         - -c
         - |
-          mark=${MARK:-/run/hostengine-mig-detached}
-          [ -e "$mark" ] || exit 0
-          "${DCGMI:-/opt/hostengine/bin/dcgmi_py}" set --host "${ENGINE:-localhost}" --attach-driver && rm "$mark"
+          [ -e "$MARK" ] || exit 0
+          "$DCGMI" set --host "$ENGINE" --attach-driver && rm "$MARK"

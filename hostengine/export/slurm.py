@@ -1,5 +1,6 @@
 """Which jobs hold a GPU or a MIG instance, from a folder with a file for each, and a job on each line."""
 
+import logging
 import os
 import re
 import time
@@ -15,6 +16,8 @@ from hostengine.export import ExportError
 from hostengine.export.files import read_text
 from hostengine.export.polled import Polled
 from hostengine.export.settings import Settings
+
+log = logging.getLogger(__name__)
 
 POLL_S = 1
 TRUSTED_S = 10
@@ -66,8 +69,11 @@ class JobLabels:
         self.sources: list[Polled[Any]] = []
         self.complaints: list[str] = []  # Of the files that label nothing.
         self._node, self._numbering = node, settings.job_numbering
+        self._started = time.time()
         self._gpus: dict[JobFile, Gpu] = {}
         if settings.job_folder:
+            if not os.path.isdir(settings.job_folder):
+                log.warning("%s is not there, so no job is labelled until it is", settings.job_folder)
             self.sources.append(Polled("job_mapping", partial(read_folder, settings.job_folder), POLL_S, changed))
 
     def resolve(self) -> None:
@@ -99,6 +105,9 @@ class JobLabels:
         if not name.isdigit():
             found = (entity for entity in node.present if (entity.uuid or "").upper() == name)
             return next((entity.gpu if isinstance(entity, Instance) else entity for entity in found), None)
+        is_whole = all(node.host.cards.get(bus_id) for bus_id in node.definitions.slots)
+        if not is_whole and file.written / 1e9 < self._started and self._numbering != "minor":
+            return None  # An earlier engine gave other ids, and a GPU may have left since it was written.
         for gpu in node.inventory.attached if node.supervisor.is_settled else ():
             if gpu.identity:
                 numbers = {"id": gpu.id, "index": gpu.identity.nvml_index, "minor": gpu.identity.minor}

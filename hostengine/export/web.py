@@ -51,6 +51,11 @@ class WebConfig(NamedTuple):
     users: tuple[tuple[str, str], ...] = ()  # Each with the bcrypt hash of its password.
     headers: tuple[tuple[bytes, bytes], ...] = ()
 
+    @property
+    def guards(self) -> list[str]:
+        found = {"TLS": self.tls, "client certificates": self.tls and self.tls.client_auth, "passwords": self.users}
+        return [name for name, is_on in found.items() if is_on]
+
 
 def load(path: Path, known: WebConfig | None = None) -> WebConfig:
     """A key that is not understood is refused, since ignoring it could leave the port open."""
@@ -58,8 +63,6 @@ def load(path: Path, known: WebConfig | None = None) -> WebConfig:
 
     try:
         document = yaml.load(read_text(path), yaml.BaseLoader)  # Every value stays text.
-        if not document and known and (known.tls or known.users):  # More likely a failed write than a wish.
-            raise ValueError("it is empty: restart the engine if the port is to be open")
         top = _section(document, "the file", ("tls_server_config", "basic_auth_users", "http_server_config"))
         users = _section(top.get("basic_auth_users"), "basic_auth_users")
         if bad := [user for user, hashed in users.items() if not _BCRYPT.fullmatch(str(hashed))]:
@@ -78,7 +81,10 @@ def load(path: Path, known: WebConfig | None = None) -> WebConfig:
         raise ExportError(f"{path}: the certificates must be PEM, with their own key and no passphrase") from None
     except ValueError as error:
         raise ExportError(f"{path}: {error}") from None
-    return WebConfig(tls, tuple(users.items()), tuple((k.encode(), str(v).encode()) for k, v in headers.items()))
+    config = WebConfig(tls, tuple(users.items()), tuple((k.encode(), str(v).encode()) for k, v in headers.items()))
+    if known and (dropped := [guard for guard in known.guards if guard not in config.guards]):  # More likely a slip.
+        raise ExportError(f"{path} no longer asks for {' or '.join(dropped)}: restart the engine if that is meant")
+    return config
 
 
 def _section(found: Any, name: str, keys: Collection[str] | None = None) -> dict[str, Any]:

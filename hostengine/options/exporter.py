@@ -102,6 +102,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         options: dict[str, Any] = {"type": flag.type, "help": flag.help, "metavar": _METAVARS.get(flag.type, "VALUE")}
         if flag.type is boolean or flag not in FLAGS:
             options |= {"nargs": "?", "const": "true"}
+        elif flag.type in (values.names, values.patterns):
+            options["action"] = "extend"
         group.add_argument(*flag.names.split(), dest=flag.key, default=argparse.SUPPRESS, **options)
 
 
@@ -120,11 +122,11 @@ def settings(given: argparse.Namespace) -> Settings:
     spellings = ("Hostname", "hostname") if given.hostname_label == "both" else (given.hostname_label,)
     kubernetes = Kubernetes(
         socket=given.pod_resources_kubelet_socket.removeprefix("unix://"),
-        resources=given.nvidia_resource_names,
+        resources=tuple(given.nvidia_resource_names),
         virtual_gpus=given.kubernetes_virtual_gpus,
         pod_labels=given.kubernetes_enable_pod_labels,
         pod_uid=given.kubernetes_enable_pod_uid,
-        label_patterns=given.kubernetes_pod_label_allowlist_regex,
+        label_patterns=tuple(given.kubernetes_pod_label_allowlist_regex),
     )
     return Settings(
         interval_s=given.collect_interval / 1000,

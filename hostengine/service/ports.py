@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import logging
 import socket
 import ssl
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ from hostengine.export.page import RELOAD_S, SETTLE_S, Page
 from hostengine.export.polled import Polled
 from hostengine.options import Address
 from hostengine.service import StartError
+
+log = logging.getLogger(__name__)
 
 
 class MetricsPort:
@@ -41,14 +44,26 @@ class MetricsPort:
 
         def reloaded() -> None:
             old, self.config = self.config, file.value or self.config
-            exporter.secure(self.config)
+            if self.config != old:
+                exporter.secure(self.config)
+                self._tell()
             if self.config.tls != old.tls:
                 engine.spawn(serve_anew())
 
         if path := self._path:
             file = Polled("web_config", lambda: web.load(path, self.config), RELOAD_S, reloaded, self.config, SETTLE_S)
             page.sources.append(file)
+            self._tell()
         await serve_anew()
+
+    def _tell(self) -> None:
+        guards = " and ".join(self.config.guards)
+        log.log(
+            logging.INFO if guards else logging.WARNING,
+            "%s guards the metrics with %s",
+            self._path,
+            guards or "nothing",
+        )
 
 
 def listen(address: Address, flag: str) -> socket.socket:

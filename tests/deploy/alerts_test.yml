@@ -130,14 +130,27 @@ tests:
       - {expr: *firing, eval_time: 20m, exp_samples: [{labels: '{alertname="DriverVersionMismatch"}', value: 1}]}
       - {expr: *firing, eval_time: 30m}
 
-  - name: a missing driver
+  - name: a missing driver, after the time that a build of one may take
     interval: 1m
     input_series:
       - series: 'hostengine_driver_state{state="waiting"}'
+        values: 0x4 1x29 0x20
+      - series: 'hostengine_node_problem{kind="too_few_gpus"}'
+        values: 0x4 1x29 0x20
+    promql_expr_test:
+      - {expr: *firing, eval_time: 20m}
+      - {expr: *firing, eval_time: 30m, exp_samples: [{labels: '{alertname="DriverMissing"}', value: 1}]}
+      - {expr: *firing, eval_time: 40m}
+
+  - name: a hung driver is one alert, though every GPU is hung with it
+    interval: 1m
+    input_series:
+      - series: 'hostengine_driver_state{state="hung"}'
+        values: 0x4 1x19 0x20
+      - series: 'hostengine_gpu_state{gpu="0", state="hung"}'
         values: 0x4 1x19 0x20
     promql_expr_test:
-      - {expr: *firing, eval_time: 10m}
-      - {expr: *firing, eval_time: 20m, exp_samples: [{labels: '{alertname="DriverMissing"}', value: 1}]}
+      - {expr: *firing, eval_time: 20m, exp_samples: [{labels: '{alertname="DriverHung"}', value: 1}]}
       - {expr: *firing, eval_time: 30m}
 
   - name: a planned detach, with a card pulled, pages nobody and is only a reminder after two hours

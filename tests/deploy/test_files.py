@@ -80,7 +80,7 @@ def test_a_slurm_job_from_prolog_to_epilog(prepare, tmp_path):
             if "hpc_job" in s.labels
         )
 
-    engine = prepare("--hpc-job-mapping-dir", tmp_path / "jobs").start()
+    engine = prepare("--hpc-job-mapping-dir", tmp_path / "jobs", "--watch-health").start()
     until(engine.reporting, [0, 1, 2])
     slurm("prolog", 7)
     slurm("prolog", 77, SLURM_JOB_GPUS=2, NUMBERING="index")
@@ -91,10 +91,17 @@ def test_a_slurm_job_from_prolog_to_epilog(prepare, tmp_path):
 
     assert "set NUMBERING" in slurm("prolog", 8, NUMBERING="").stderr
     engine.sim("fault", 0, "dbe", 1)
+    until(lambda: engine.client.health()["overall"], "failure")
     assert "uncorrected ECC" in slurm("prolog", 8, exits=1).stdout
     assert len(engine.client.groups()) == 1
+    engine.sim("heal", 0)
+    until(lambda: engine.client.health()["overall"], "healthy")
     engine.unbind(1)
+    engine.restart()
     assert "shifted" in slurm("prolog", 8, NUMBERING="index").stderr
+    engine.sim("remove", 1)
+    until(lambda: engine.client.node()["problems"])
+    assert "slot_empty" in slurm("prolog", 8, exits=1, NUMBERING="index").stdout
     engine.stop()
     assert "does not answer" in slurm("prolog", 9).stderr
     slurm("epilog", 77)
@@ -104,7 +111,7 @@ def test_mig_parteds_hooks_undo_only_their_own_detach(engine, tmp_path):
     def apply(*names):
         for name in names:
             (hook,) = yaml.safe_load((DEPLOY / "mig-parted/hooks.yaml").read_text())["hooks"][name]
-            run([hook["command"], *hook["args"]], env=environment(engine, MARK=tmp_path / "mark", PATH=os.defpath))
+            run([hook["command"], *hook["args"]], env=hook["envs"] | environment(engine, MARK=tmp_path / "mark"))
         return engine.machine.is_held()
 
     assert (apply("pre-apply-mode"), apply("apply-exit")) == (False, True)

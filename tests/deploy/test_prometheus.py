@@ -4,6 +4,7 @@ import json
 import re
 import runpy
 import subprocess
+import time
 from pathlib import Path
 
 import httpx
@@ -82,11 +83,15 @@ def test_every_query_of_the_dashboards_has_data(prepare, prometheus, tmp_path):
             return re.sub(r"\$\w+", lambda match: variables[match[0]], expression)
 
         def marks(name):
-            """Those of both dashboards, over the whole run."""
+            """Those of both dashboards, since the GPUs' first attach."""
             found = [mark["expr"] for board in boards for mark in board["annotations"]["list"] if mark["name"] == name]
-            return [query(f"max_over_time(({fill(expression)})[10m:1s])", "gpu") for expression in found]
+            return [
+                query(f"max_over_time(({fill(expression)})[{int(time.time() - settled) + 1}s:1s])", "gpu")
+                for expression in found
+            ]
 
-        until(lambda: len(query("hostengine_info offset 4s") or ()), 2, 60)
+        until(lambda: len(query("hostengine_gpu_state{state='ok'} offset 6s == 1") or ()), 11, 60)
+        settled = time.time()
         assert marks("Detach") == marks("Attach") == marks("XID") == [[], []]
         engine.unbind(3)
         until(lambda: (marks("Detach"), marks("Attach")), ([["3"]] * 2, [[]] * 2))

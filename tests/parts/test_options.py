@@ -42,3 +42,8 @@ def test_a_flag_or_a_variable_that_cannot_be_followed_is_refused_by_name(monkeyp
     with pytest.raises(SystemExit):
         parse(words)
     assert cause in capsys.readouterr().err
+
+
+def test_a_list_may_repeat():
+    given = parse(["-k", "--nvidia-resource-names", "a/x,b/y", "--nvidia-resource-names", "c/z"])
+    assert given.export.kubernetes.resources == ("a/x", "b/y", "c/z")

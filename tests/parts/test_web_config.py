@@ -44,8 +44,9 @@ def test_what_cannot_be_honoured_is_refused(load, text, words):
         load(text)
 
 
-def test_a_file_that_is_emptied_does_not_open_the_port(load, tmp_path):
-    known = load(TLS)
-    (tmp_path / "web.yml").write_text("")
-    with pytest.raises(ExportError, match="it is empty"):
+@pytest.mark.parametrize("left", ["", "tls_server_config:\n", TLS, TLS + "basic_auth_users:\n"])
+def test_a_reload_never_takes_a_guard_away(load, tmp_path, left):
+    known = load(f"{TLS}basic_auth_users:\n  a: $2y$10${'a' * 53}\n")
+    (tmp_path / "web.yml").write_text(left)
+    with pytest.raises(ExportError, match=r"no longer asks for .*passwords"):
         web.load(tmp_path / "web.yml", known)

@@ -245,3 +245,13 @@ def test_a_metric_that_cannot_be_rendered_costs_no_other(prepare, tmp_path):
     until(engine.reporting, [0, 1, 2])
     assert (engine.reporting(USED), engine.value("hostengine_render_failures") > 0) == ([], True)
     engine.stop()
+
+
+def test_a_numbered_file_from_before_a_restart_labels_nothing_while_a_gpu_is_gone(prepare, tmp_path):
+    (tmp_path / "1").write_text("4711")
+    engine = prepare("--hpc-job-mapping-dir", tmp_path).start()
+    until(lambda: ("1", "4711") in labelled(engine, TEMP, "gpu", "hpc_job"))
+    engine.unbind(0)
+    engine.client.create_group("stores the slots")
+    engine.restart()
+    until(lambda: (labelled(engine, TEMP, "hpc_job"), failing(engine)), ([("",)] * 2, ["job_mapping"]))

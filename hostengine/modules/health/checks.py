@@ -199,6 +199,8 @@ class Health(Module):
                 incident = replace(incident, severity=FAILURE)
             if incident:
                 yield incident
+            if gpu.state is not GpuState.OK:
+                continue
             if not evidence.is_void or unread:  # What is unread is an incident of its own.
                 self.checked.setdefault(gpu, set()).add(rule.system)
             else:
