@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 ATTACH_EXTRA_S = 120  # The engine gives a slow driver this long at most.
 DETACH_EXTRA_S = 10
 CONFIG_EXTRA_S = 120
+LEASE_WAIT_S = 300  # An attach or a detach waits this long for a multi-node diagnostic, unless told otherwise.
 
 
 class Client:
@@ -40,13 +41,17 @@ class Client:
     def driver(self) -> types.Driver:
         return self._http.request("GET", "/v1/driver")
 
-    def detach_driver(self) -> types.Driver:
+    def detach_driver(self, *, wait_s: float = LEASE_WAIT_S) -> types.Driver:
         """Return once nothing of the engine holds the driver. It stays detached until `attach_driver`."""
-        return self._http.request("POST", "/v1/driver/detach", extra_s=DETACH_EXTRA_S)
+        return self._http.request(
+            "POST", "/v1/driver/detach", extra_s=DETACH_EXTRA_S + self._wait(wait_s), wait_s=wait_s
+        )
 
-    def attach_driver(self) -> types.Driver:
+    def attach_driver(self, *, wait_s: float = LEASE_WAIT_S) -> types.Driver:
         """Return once every GPU has been tried. A failure leaves a detached driver detached."""
-        return self._http.request("POST", "/v1/driver/attach", extra_s=ATTACH_EXTRA_S)
+        return self._http.request(
+            "POST", "/v1/driver/attach", extra_s=ATTACH_EXTRA_S + self._wait(wait_s), wait_s=wait_s
+        )
 
     def gpus(self) -> list[types.Gpu]:
         return self._http.request("GET", "/v1/gpus")
@@ -289,6 +294,44 @@ class Client:
 
     def process(self, pid: int) -> types.Job:
         return self._http.read_secrets(f"/v1/processes/{_segment(pid)}", is_required=True)
+
+    def diagnostic_tests(self) -> list[types.DiagnosticTest]:
+        return self._http.request("GET", "/v1/diagnostic-tests")
+
+    def diagnostics(self) -> list[types.DiagnosticEntry]:
+        return self._http.request("GET", "/v1/diagnostics")
+
+    def diagnostic(self, diagnostic: int) -> types.Diagnostic:
+        return self._http.request("GET", f"/v1/diagnostics/{_segment(diagnostic)}")
+
+    def start_diagnostic(self, level: int | None = None, **options: object) -> types.Diagnostic:
+        """Return at once. The options are the other keys of the route's body, such as `tests` and `entities`."""
+        return self._http.request("POST", "/v1/diagnostics", {"level": level, **options})
+
+    def stop_diagnostic(self, diagnostic: int, reason: str | None = None) -> types.Diagnostic:
+        """Return once its workers are gone."""
+        body = {"reason": reason} if reason else {}
+        return self._http.request("POST", f"/v1/diagnostics/{_segment(diagnostic)}/stop", body)
+
+    def leases(self) -> list[types.Lease]:
+        return self._http.request("GET", "/v1/leases")
+
+    def take_lease(self, coordinator: str, **options: object) -> types.Lease:
+        return self._http.request("POST", "/v1/leases", {"coordinator": coordinator, **options})
+
+    def renew_lease(self, lease: int) -> types.Lease:
+        return self._http.request("POST", f"/v1/leases/{_segment(lease)}/renew")
+
+    def start_lease(self, lease: int, node: int, gpus_per_node: Sequence[int], rendezvous: str | None) -> types.Lease:
+        body = {"node": node, "gpus_per_node": gpus_per_node, "rendezvous": rendezvous}
+        return self._http.request("POST", f"/v1/leases/{_segment(lease)}/start", body)
+
+    def finish_lease(self, lease: int, blames: Sequence[types.Blame] = ()) -> types.Diagnostic:
+        return self._http.request("POST", f"/v1/leases/{_segment(lease)}/finish", {"blames": blames})
+
+    def _wait(self, wait_s: float) -> float:
+        """Without a lease to wait for, a silent engine is given up on as soon as ever."""
+        return wait_s if wait_s > 0 and self.leases() else 0
 
 
 def _segment(name: int | str) -> str:

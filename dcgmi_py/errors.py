@@ -6,6 +6,10 @@ class Unreachable(ClientError):
     """No engine answered in time, or the connection broke. A change may or may not have been made."""
 
 
+class NotRunning(Unreachable):
+    """Nothing listens at that address."""
+
+
 class Refused(ClientError):
     """The engine said no, and changed nothing."""
 

@@ -8,10 +8,18 @@ from dcgmi_py.errors import Refused
 
 class Exit:
     PARSE_ERROR = 1
+    DIAGNOSTIC_STOPPED = 190
+    SPAWN_FAILED = 194
+    NODE_NOT_AVAILABLE = 197
+    TEST_DID_NOT_RUN = 198
     NVML_NOT_LOADED = 200
+    DIAGNOSTIC_KILLED = 203
+    ISOLATE = 205
     PROFILING_NOT_SUPPORTED = 220
+    GROUP_IS_EMPTY = 221
     IN_USE = 222
     INSUFFICIENT_SIZE = 225
+    DIAGNOSTIC_FAILED = 226
     REQUIRES_ROOT = 227
     DUPLICATE_KEY = 230
     LIMIT = 232
@@ -19,6 +27,7 @@ class Exit:
     GPU_IS_LOST = 238
     NO_PERMISSION = 239
     NO_DATA = 242
+    TIMEOUT = 245
     NOT_SUPPORTED = 250
     NOT_CONFIGURED = 251
     GENERIC_ERROR = 253
@@ -32,15 +41,18 @@ _BY_CODE = {
     "config_failed": Exit.GENERIC_ERROR,
     "detach_failed": Exit.IN_USE,
     "detached": Exit.GPU_IS_LOST,
+    "in_use": Exit.IN_USE,
     "internal": Exit.GENERIC_ERROR,
     "limit": Exit.LIMIT,
     "no_answer": Exit.GPU_IS_LOST,
+    "no_gpus": Exit.GROUP_IS_EMPTY,
     "no_permission": Exit.REQUIRES_ROOT,
     "not_configured": Exit.NOT_CONFIGURED,
     "not_supported": Exit.NOT_SUPPORTED,
     "storage": Exit.GENERIC_ERROR,
     "too_few_gpus": Exit.INSUFFICIENT_SIZE,
     "unauthorized": Exit.NO_PERMISSION,
+    "unknown_diagnostic": Exit.NO_DATA,
     "unknown_group": Exit.NOT_CONFIGURED,
     "unknown_job": Exit.NO_DATA,
 }

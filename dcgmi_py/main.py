@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # Each is a module in commands/, with `configure(parser)` and `run(client, arguments)`. Only the chosen one is loaded.
 COMMANDS = {
     "config": "show, set or enforce power limits, clocks and modes",
+    "diag": "test the GPUs, from a look of seconds to a burn-in",
     "discovery": "list the GPUs and MIG instances, and show their identity and limits",
     "dmon": "print fields as they are sampled",
     "events": "show or follow the event journal",
@@ -27,6 +28,7 @@ COMMANDS = {
     "fields": "list the fields, with each GPU's value or why it has none",
     "group": "manage groups of GPUs",
     "health": "watch and check the health of GPUs, and acknowledge incidents",
+    "mndiag": "test the links between the GPUs of many nodes",
     "nvlink": "show the state and the errors of NVLinks",
     "policy": "set conditions on GPUs, and what is done when they are violated",
     "profile": "list the profiling fields, or pause them for a profiler",
@@ -77,12 +79,16 @@ def _run(words: list[str]) -> None:
     parser = Parser(prog=f"dcgmi_py {name}", description=COMMANDS[name], allow_abbrev=False)
     command.configure(parser)
     connection = parser.add_argument_group("connection")
-    connection.add_argument("--host", default="localhost", help="HOST[:PORT] or https://HOST[:PORT] (localhost:5555)")
+    connection.add_argument("--host", help="HOST[:PORT] or https://HOST[:PORT] (localhost:5555)")
     connection.add_argument("--token-file", metavar="FILE", help="for changes and secrets; or set $DCGMI_TOKEN")
     connection.add_argument("--ca-file", metavar="FILE", help="the CA of the engine's TLS certificate")
     arguments = parser.parse_args(words[1:])
 
-    client = Client(arguments.host, token=_token(arguments.token_file), ca_file=arguments.ca_file)
+    client = Client(
+        "localhost" if arguments.host is None else arguments.host,
+        token=_token(arguments.token_file),
+        ca_file=arguments.ca_file,
+    )
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # For names, in an ASCII locale.
     try:
         command.run(client, arguments)

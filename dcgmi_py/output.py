@@ -26,6 +26,12 @@ def note_simulation(client: Client) -> None:
         note("this engine's GPUs are simulated.")
 
 
+def progress(text: str) -> None:
+    """One line on a terminal, which the next replaces."""
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+
+
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 

@@ -11,7 +11,7 @@ from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnec
 from urllib.parse import urlencode
 
 from dcgmi_py import locations
-from dcgmi_py.errors import ClientError, Refused, Unreachable
+from dcgmi_py.errors import ClientError, NotRunning, Refused, Unreachable
 
 TYPE_CHECKING = False  # Spares each command the import of `typing`.
 if TYPE_CHECKING:
@@ -95,7 +95,8 @@ class Transport:
                     raise Refused(response.status, error["code"], error["message"])
                 yield response
         except (OSError, HTTPException, ValueError, KeyError, TypeError) as error:
-            raise Unreachable(self._explain(error)) from error
+            kind = NotRunning if isinstance(error, ConnectionRefusedError) else Unreachable
+            raise kind(self._explain(error)) from error
         finally:
             connection.close()
 

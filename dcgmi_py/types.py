@@ -390,3 +390,89 @@ class Job(JobEntry):
     duration_s: float
     summary: Figures
     gpus: list[JobGpu]
+
+
+StopCause = Literal["request", "attach", "detach", "timeout", "lease", "engine"]
+LeasePhase = Literal["reserved", "running", "measured", "judged"]
+
+
+class Finding(TypedDict):
+    """The three numbers are DCGM's."""
+
+    kind: str
+    status: Literal["warn", "fail", "not_run"]
+    message: str
+    action: str
+    error_id: int
+    error_category: int
+    error_severity: int
+
+
+class TestResult(TypedDict):
+    test: str
+    category: str
+    gpu: int
+    status: Literal["pending", "running", "pass", "warn", "fail", "not_run", "skip"]
+    findings: list[Finding]
+    figures: dict[str, float]
+    info: list[str]
+
+
+class TestedGpu(TypedDict):
+    """`id` is the one it had then."""
+
+    id: int
+    uuid: str | None
+    name: str | None
+    device_id: str | None
+    serial: str | None
+
+
+class DiagnosticEntry(TypedDict):
+    """`verdict` tells a bad GPU (faulty) from a test that could not run (unknown)."""
+
+    id: int
+    state: Literal["running", "passed", "failed", "stopped"]
+    verdict: Literal["good", "faulty", "unknown"] | None
+    stopped_by: StopCause | None
+    reason: str | None
+    tests: list[str]
+    gpus: list[int]
+    skipped: list[int]
+    started: float
+    ended: float | None
+    simulated: bool
+
+
+class Diagnostic(DiagnosticEntry):
+    hostname: str
+    engine_version: str
+    driver_version: str | None
+    devices: list[TestedGpu]
+    notes: list[str]
+    results: list[TestResult]
+
+
+class DiagnosticTest(TypedDict):
+    """`level` is the lowest that has it, and null if it runs by name only. The parameters have their defaults."""
+
+    name: str
+    level: int | None
+    category: str
+    parameters: dict[str, bool | float | str]
+
+
+class Lease(TypedDict):
+    id: int
+    coordinator: str
+    gpus: list[int]
+    phase: LeasePhase
+    expires: float
+    settings: dict[str, bool | float | str]
+    rendezvous: str | None
+
+
+class Blame(TypedDict):
+    gpu: int
+    kind: Literal["slow_node", "faulty_node"]
+    message: str

@@ -67,7 +67,8 @@ async def _run(options: Options) -> None:
         log.info("the built-in counters are used: give -f %s for dcgm-exporter's file", DCGM_COUNTERS)
 
     engine, root = _create_engine(options)
-    modules = Modules(engine, options.actions_dir)
+    worker = ("hostengine.sim.worker", str(root)) if options.simulate else ("hostengine.worker",)
+    modules = Modules(engine, options.actions_dir, root, (*PYTHON, *worker))
     modules.health.stand_by("--watch-health", options.watch_health)
     page, api = Page(engine, modules, export, chosen, root), create_app(engine, modules, token)
     headers = [(SIMULATED_HEADER.encode(), b"true")] if options.simulate else []

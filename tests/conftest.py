@@ -12,8 +12,8 @@ def prepare(tmp_path):
     """Makes engines that have not started yet. At the end, each must stop cleanly and have logged no exception."""
     engines = []
 
-    def make(*flags, **options):
-        engines.append(Engine(tmp_path, *flags, **options))
+    def make(*flags, folder=tmp_path, **options):
+        engines.append(Engine(folder, *flags, **options))
         return engines[-1]
 
     yield make
@@ -38,6 +38,18 @@ def server(prepare, tmp_path):
         engine.machine.remove(slot, 5)
     until(engine.start().reporting, [0, 1, 2, 3])
     return engine
+
+
+@pytest.fixture
+def cluster(prepare, tmp_path):
+    """Three simulated nodes of two H100s, with each one's token in a file that is named for its port."""
+    engines = [prepare(preset="h100", folder=tmp_path / name) for name in "abc"]
+    for engine in engines:
+        for slot in range(2, 8):
+            engine.machine.remove(slot, 5)
+        until(engine.start().reporting, [0, 1])
+        (tmp_path / f"token-{engine.address.partition(':')[2]}").write_text(engine.token)
+    return engines
 
 
 @pytest.fixture

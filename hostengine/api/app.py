@@ -9,6 +9,7 @@ from starlette.types import ASGIApp
 from dcgmi_py import __version__, types
 from hostengine.api import (
     config,
+    diagnostics,
     events,
     groups,
     health,
@@ -40,7 +41,20 @@ def create_app(engine: Engine, modules: Modules, token: str) -> ASGIApp:
     )
     app.state.engine, app.state.modules = engine, modules
     app.openapi = lambda: sse.correct(FastAPI.openapi(app))  # type: ignore[method-assign]
-    for module in (node, groups, watches, samples, events, health, policy, config, topology, profiling, jobs):
+    for module in (
+        node,
+        groups,
+        watches,
+        samples,
+        events,
+        health,
+        policy,
+        config,
+        topology,
+        profiling,
+        jobs,
+        diagnostics,
+    ):
         app.include_router(module.router, prefix="/v1")
 
     @app.exception_handler(Refusal)

@@ -1,15 +1,21 @@
 """Routes for the node, the driver, the GPUs and the slots."""
 
-from fastapi import APIRouter
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request
 
 from dcgmi_py import __version__, types
+from dcgmi_py.client import LEASE_WAIT_S
 from hostengine.api.inputs import CHANGE, TheEngine, TheGpu, TheModules
-from hostengine.core import changes
+from hostengine.core import changes, limits
 from hostengine.core.inventory import Gpu
 from hostengine.core.node import Node
 from hostengine.core.problems import missing_gpus
 
 router = APIRouter(tags=["node"])
+
+_WAIT = "How long to wait for a multi-node diagnostic. After that the request goes ahead."
+Wait = Annotated[float, Query(ge=0, le=limits.WAIT_S, description=_WAIT)]
 
 
 @router.get("/node")
@@ -41,15 +47,17 @@ async def get_driver(engine: TheEngine) -> types.Driver:
 
 
 @router.post("/driver/detach", **CHANGE)
-async def detach_driver(engine: TheEngine) -> types.Driver:
+async def detach_driver(engine: TheEngine, request: Request, wait_s: Wait = LEASE_WAIT_S) -> types.Driver:
     """Answers once nothing of the engine holds the driver. It stays detached until an attach or a reboot."""
+    await engine.give_way("detach", wait_s, request.is_disconnected)
     await engine.detach()
     return await get_driver(engine)
 
 
 @router.post("/driver/attach", **CHANGE)
-async def attach_driver(engine: TheEngine) -> types.Driver:
+async def attach_driver(engine: TheEngine, request: Request, wait_s: Wait = LEASE_WAIT_S) -> types.Driver:
     """Answers once every GPU has been tried. A failure leaves a detached driver detached."""
+    await engine.give_way("attach", wait_s, request.is_disconnected)
     await engine.attach()
     return await get_driver(engine)
 

@@ -5,7 +5,7 @@ These classes are also the stored format: a new attribute needs a default, and a
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from hostengine.core.declared import Acknowledgement, Episode, Fault, HealthWatch, Job, Policy
 from hostengine.core.errors import Code, Refusal
@@ -61,10 +61,12 @@ class Definitions:
     episodes: tuple[Episode, ...] = ()
     ecc_errors_seen: Mapping[str, float] = field(default_factory=dict)  # By policies, in each stay of a card.
     jobs: Mapping[str, Job] = field(default_factory=dict)  # By "job/NAME" or "process/PID".
+    diagnostics: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)  # The reports, as they are served.
     # Ids are never used twice, and start where DCGM's user ids do.
     last_group: int = 1
     last_field_group: int = 3
     last_watch: int = 0
+    last_diagnostic: int = 0
 
     @property
     def is_latched(self) -> bool:

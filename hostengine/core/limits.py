@@ -18,6 +18,12 @@ RUNNING_JOBS = 256
 JOBS = 1024
 PROCESSES = 256
 
+DIAGNOSTICS = 100  # Reports that are kept.
+RUNNING_DIAGNOSTICS = 64
+PARAMETERS = 100
+LEASE_S = 300  # From one renewal to the next.
+WAIT_S = 86_400  # Of an attach or a detach, for a lease.
+
 MIN_INTERVAL_S = 0.01
 MAX_INTERVAL_S = 86_400
 MAX_AGE_S = 31 * 86_400

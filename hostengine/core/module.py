@@ -6,6 +6,8 @@ from hostengine.core.plan import LiveWatch
 from hostengine.core.states import Notice
 from hostengine.core.xids import Raised
 
+Symptom = tuple[str, str, str, str, str]  # From health to diagnostics: rule, system, severity, message and action.
+
 
 class Module:
     def follow(self) -> Iterable[LiveWatch]:
@@ -23,3 +25,11 @@ class Module:
 
     def store(self) -> None:
         """The engine is stopping: amend the definitions with what is only in memory."""
+
+    def holds_driver(self) -> bool:
+        """Whether a process of this module still has the driver open. A detach waits for that to end."""
+        return False
+
+    def asks_to_wait(self) -> str | None:
+        """What a requested attach or detach should let finish first."""
+        return None

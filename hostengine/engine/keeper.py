@@ -26,7 +26,7 @@ def restore(database: Database) -> tuple[Definitions, Journal]:
         definitions, events = database.load()
     except Damaged as damage:
         empty, journal = restore(database)
-        lost = "its events" if damage.salvaged else "its groups, watches, policies, jobs and events"
+        lost = "its events" if damage.salvaged else "its groups, watches, policies, jobs, diagnostics and events"
         journal.record(Notice("store_damaged", f"{damage}: starting without {lost}"))
         return damage.salvaged or empty, journal
     return definitions, Journal(events)

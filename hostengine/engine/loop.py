@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -148,6 +148,23 @@ class Engine:
     async def change(self, change: Change) -> Definitions:
         return await self.keeper.commit(change)
 
+    @property
+    def waits_for(self) -> str | None:
+        """What an attach or a detach would wait for now."""
+        return next(filter(None, (module.asks_to_wait() for module in self.node.modules)), None)
+
+    async def give_way(self, request: str, wait_s: float, is_abandoned: Callable[[], Awaitable[bool]]) -> None:
+        """Let what asks for it finish before an attach or a detach, but not for longer than the operator allows."""
+        if wait_s and (obstacle := self.waits_for):
+            self.node.notices.append(Notice(f"{request}_waiting", f"the {request} waits for {obstacle}"))
+            self._step()
+            deadline = time.monotonic() + wait_s
+            while self.waits_for and (left_s := deadline - time.monotonic()) > 0:
+                await self.until(lambda: not self.waits_for, min(left_s, POLL_S))
+                if await is_abandoned():
+                    self.node.notices.append(Notice(f"{request}_abandoned", f"the {request}'s client has left"))
+                    raise Refusal(Code.CONFLICT, f"the {request} was abandoned")
+
     async def detach(self) -> None:
         boot_id, node = self._sysfs.boot_id(), self.node
         node.is_attaching = False
@@ -155,10 +172,11 @@ class Engine:
         await self._let_go()
         if not node.keeps_off:
             raise Refusal(Code.DETACH_FAILED, "cannot detach: an attach was requested meanwhile")
-        if node.supervisor.sessions:
+        if self._holds_driver:
+            culprit = "the driver process" if node.supervisor.sessions else "a diagnostic's worker"
             raise Refusal(
                 Code.DETACH_FAILED,
-                "cannot detach: the driver process is stuck in the kernel, outlives SIGKILL and still holds the "
+                f"cannot detach: {culprit} is stuck in the kernel, outlives SIGKILL and still holds the "
                 "driver. The detach completes by itself if it ever exits; most often the node needs a reboot",
             )
 
@@ -210,9 +228,13 @@ class Engine:
             self._step()
             await self._let_go()
 
+    @property
+    def _holds_driver(self) -> bool:
+        return bool(self.node.supervisor.sessions) or any(module.holds_driver() for module in self.node.modules)
+
     async def _let_go(self) -> None:
-        """If the latch holds, wait until every driver process has exited or counts as stuck."""
-        await self.until(lambda: not self.node.keeps_off or not self.node.supervisor.sessions, KILL_S + 2 * POLL_S)
+        """If the latch holds, wait until every process with the driver open has exited or counts as stuck."""
+        await self.until(lambda: not self.node.keeps_off or not self._holds_driver, KILL_S + 2 * POLL_S)
         await self.stored()
 
     # The loop.

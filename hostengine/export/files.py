@@ -1,11 +1,10 @@
 """Reading the files that people write."""
 
-import codecs
 import os
-import re
 import stat
 from pathlib import Path
 
+from dcgmi_py.text import decode
 from hostengine.export import ExportError
 
 FILE_BYTES = 2**20
@@ -22,15 +21,4 @@ def read_text(path: Path, limit: int = FILE_BYTES, flags: int = 0) -> str:
         raise ExportError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > limit:
         raise ExportError(f"{path} is over the limit of {limit // 1024} KiB")
-    return re.sub(r"\r+\n?", "\n", _decode(data).replace("\ufeff", "").rstrip("\x1a"))
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    if data[:2].count(0) == 1:
-        return data.decode("utf-16-le" if data[0] else "utf-16-be", errors="replace")
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    return decode(data)

@@ -65,6 +65,12 @@ def render(node: Node, modules: Modules, now: float) -> Iterator[str]:
         "GPU instances on each GPU that has MIG on.",
         ((of_gpu(gpu), len(layout.slices)) for gpu, layout in node.instances.layouts.items() if layout.capacity),
     )
+    yield family(
+        "hostengine_diagnostic_running",
+        "gauge",
+        "1 for each GPU that a diagnostic has reserved for its load.",
+        ((of_gpu(gpu), 1) for run in modules.diagnostics.running.values() if run.plan.has_load for gpu in run.gpus),
+    )
     for name, help, value in (
         ("profiling_paused", "1 while profiling is paused.", int(node.is_profiling_paused)),
         ("jobs_running", "Jobs whose statistics are being recorded.", sum(j.end is None for j in modules.jobs.all)),

@@ -1,9 +1,11 @@
 """What is managed on top of the samples. The modules are peers: each is handed what it needs of another."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from hostengine.engine import Engine
 from hostengine.modules.config import Config
+from hostengine.modules.diagnostics import Diagnostics, Examiner
 from hostengine.modules.health import Health
 from hostengine.modules.jobs import Jobs
 from hostengine.modules.policy import Actions, Policies
@@ -11,7 +13,7 @@ from hostengine.modules.topology import Fitness
 
 
 class Modules:
-    def __init__(self, engine: Engine, actions_dir: Path) -> None:
+    def __init__(self, engine: Engine, actions_dir: Path, host_root: Path, worker_command: Sequence[str]) -> None:
         node = engine.node
         self.health = Health(node, engine.about.started)
         self.actions = Actions(engine, actions_dir)
@@ -19,4 +21,6 @@ class Modules:
         self.config = Config(engine)
         self.jobs = Jobs(engine, self.health.worst_by_system)
         self.fitness = Fitness(Health.ALL_FIELDS, self.health.failures)
-        node.modules += [self.health, self.policies, self.config, self.jobs]
+        examiner = Examiner(Health.ALL_FIELDS, self.health.examine)
+        self.diagnostics = Diagnostics(engine, examiner, host_root, worker_command)
+        node.modules += [self.health, self.policies, self.config, self.jobs, self.diagnostics]

@@ -24,6 +24,14 @@ LASTING = {
     "inforom_corrupt": "1 if the InfoROM fails its checksum",
     "fabric_state": "1 if the fabric's registration has not started, 2 if it is under way",
     "power_limit_cap": "watts that a higher power limit is cut to, without an error",
+    "pcie_width": "the lanes that the PCIe link has come up with",
+    "bit_flip": "1 if each write to the GPU's memory flips a bit",
+    "wrong_product": "N if every Nth matrix product is wrong",
+    "slow_gpu": "the per cent of their speed that memory and products have",
+    "slow_link": "the per cent of their speed that copies to the host, to peers and to other nodes have",
+    "bad_link": "1 if those copies flip a bit",
+    "work_hangs": "1 if work on the GPU never ends, while NVML still answers",
+    "memory_taken": "the per cent of the memory that CUDA cannot have",
     "settings_fail": "1 if every change of a setting fails",
 }
 FAULTS = PASSING | LASTING

@@ -240,12 +240,12 @@ class Machine:
             world.is_root = is_root
 
     @contextmanager
-    def job(self, slot: int) -> Iterator[None]:
+    def job(self, slot: int, is_heavy: bool = False) -> Iterator[None]:
         """Hold a GPU open, as a CUDA program does."""
         with open(self.root / CONTROL_NODE) as control, open(self.root / _bound_card(self.world, slot).node) as node:
             fcntl.flock(control, fcntl.LOCK_SH)
             fcntl.flock(node, fcntl.LOCK_SH)
-            self._list_process(slot, is_running=True)
+            self._list_process(slot, is_running=True, is_heavy=is_heavy)
             try:
                 yield
             finally:
@@ -267,11 +267,12 @@ class Machine:
             yield world
             world.save(self.root)
 
-    def _list_process(self, slot: int, is_running: bool) -> None:
+    def _list_process(self, slot: int, is_running: bool, is_heavy: bool = False) -> None:
         with self._changing() as world:
             for card in (card for card in world.cards if card.slot == slot):
                 others = [pid for pid in card.pids if pid != os.getpid() and os.path.exists(f"/proc/{pid}")]
                 card.pids = others + [os.getpid()] * is_running
+                card.heavy_pid = os.getpid() if is_heavy else card.heavy_pid
 
     def _log(self, world: World, text: str) -> None:
         world.lines_logged += 1

@@ -19,6 +19,9 @@ class Sensors:
         self.uptime_s = max(0, time.time() - world.loaded_at)
         speed, phase = 2 * math.pi / (45 + 7 * card.slot), card.slot
         self.load = MEAN_LOAD + SWING * math.sin(speed * self.uptime_s + phase)
+        if card.heavy_pid and card.heavy_pid in self.pids:
+            self.load = 1
+        self.load *= min(1, (self.fault("slow_gpu") or 100) / 100)
         # The integral of the load, which is what running totals follow.
         self.busy_s = (
             MEAN_LOAD * self.uptime_s + SWING * (math.cos(phase) - math.cos(speed * self.uptime_s + phase)) / speed

@@ -25,6 +25,7 @@ class Card:
     ecc: int = 1
     mig: list[tuple[str, int]] | None = None  # Each GPU instance's profile and compute instances. None if it is off.
     pids: list[int] = field(default_factory=list)
+    heavy_pid: int | None = None  # It loads the card fully for as long as it lives.
 
     @property
     def bus(self) -> int:

@@ -3,7 +3,7 @@
 import json
 import os
 import sqlite3
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import count
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from dcgmi_py.types import Event
+from dcgmi_py.types import Diagnostic, Event
 from hostengine.core import limits
 from hostengine.core.declared import Job
 from hostengine.core.definitions import Definitions
@@ -24,9 +24,11 @@ SCHEMA = f"""
     PRAGMA user_version = {SCHEMA_VERSION};
 """
 BUSY_S = 2
+DIAGNOSTIC = "diagnostic/"  # Before the id, in a row's name.
 
 _DEFINITIONS = TypeAdapter(Definitions)
 _JOB = TypeAdapter(Job)
+_DIAGNOSTIC = TypeAdapter(Diagnostic)
 _EVENT = TypeAdapter(Event)
 
 
@@ -100,22 +102,24 @@ class Database:
         with closing(sqlite3.connect(self.path, timeout=BUSY_S)) as connection, connection:
             connection.execute("PRAGMA synchronous = EXTRA")  # Also syncs the folder, which is what commits.
             if definitions != self._definitions:
-                body = _DEFINITIONS.dump_json(replace(definitions, jobs={})).decode()
+                body = _DEFINITIONS.dump_json(replace(definitions, jobs={}, diagnostics={})).decode()
                 connection.execute("REPLACE INTO documents VALUES ('definitions', ?)", (body,))
-                self._write_jobs(connection, definitions.jobs)
+                self._write_reports(connection, definitions)
             if events:
                 connection.execute("DELETE FROM events WHERE seq <= ?", (events[-1]["seq"] - limits.EVENTS,))
                 connection.executemany("REPLACE INTO events VALUES (?, ?)", ((e["seq"], json.dumps(e)) for e in events))
         self._definitions, self._last_seq = definitions, events[-1]["seq"] if events else self._last_seq
 
-    def _write_jobs(self, connection: sqlite3.Connection, jobs: Mapping[str, Job]) -> None:
-        """Each has a row of its own, so that the finished ones are written once."""
+    def _write_reports(self, connection: sqlite3.Connection, definitions: Definitions) -> None:
+        """Each job and diagnostic has a row of its own, so that the finished ones are written once."""
         if not self._definitions:
             connection.execute("DELETE FROM documents WHERE name != 'definitions'")
-        old = self._definitions.jobs if self._definitions else {}
-        connection.executemany("DELETE FROM documents WHERE name = ?", ((key,) for key in old.keys() - jobs.keys()))
-        changed = ((key, _JOB.dump_json(job).decode()) for key, job in jobs.items() if job is not old.get(key))
-        connection.executemany("REPLACE INTO documents VALUES (?, ?)", changed)
+        old, new = _reports(self._definitions or Definitions()), _reports(definitions)
+        connection.executemany("DELETE FROM documents WHERE name = ?", ((key,) for key in old.keys() - new.keys()))
+        for key, report in new.items():
+            if report is not old.get(key):
+                body = _JOB.dump_json(report).decode() if isinstance(report, Job) else json.dumps(report)
+                connection.execute("REPLACE INTO documents VALUES (?, ?)", (key, body))
 
     def _move_away(self, error: Exception) -> Damaged:
         aside = next(path for n in count(1) if not (path := self.path.with_name(f"state.damaged-{n}.db")).exists())
@@ -129,17 +133,25 @@ class Database:
         return Damaged(f"{self.path} was damaged ({str(error).splitlines()[0]}), and is set aside as {aside}")
 
 
+def _reports(definitions: Definitions) -> dict[str, object]:
+    return {**definitions.jobs, **{f"{DIAGNOSTIC}{key}": report for key, report in definitions.diagnostics.items()}}
+
+
 def _definitions_in(connection: sqlite3.Connection, skipping: tuple[type[Exception], ...] = ()) -> Definitions | None:
     if not (row := connection.execute("SELECT body FROM documents WHERE name = 'definitions'").fetchone()):
         return None
     definitions = _DEFINITIONS.validate_json(row[0])
     definitions.check()
-    jobs = {}
+    jobs, diagnostics = {}, {}
     with suppress(*skipping):
         for key, body in connection.execute("SELECT name, body FROM documents WHERE name != 'definitions'"):
             with suppress(*skipping):
-                jobs[key] = _JOB.validate_json(body)
-    return replace(definitions, jobs=dict(sorted(jobs.items(), key=lambda item: item[1].start)))
+                if key.startswith(DIAGNOSTIC):
+                    diagnostics[int(key.removeprefix(DIAGNOSTIC))] = _DIAGNOSTIC.validate_json(body)
+                else:
+                    jobs[key] = _JOB.validate_json(body)
+    jobs = dict(sorted(jobs.items(), key=lambda item: item[1].start))
+    return replace(definitions, jobs=jobs, diagnostics=dict(sorted(diagnostics.items())))
 
 
 def _is_damage(error: Exception) -> bool:

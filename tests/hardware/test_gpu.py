@@ -1,16 +1,19 @@
-"""Read-only checks on a real, idle GPU. Nothing here unbinds, resets or configures it."""
+"""Checks on a real, idle GPU. The diagnostics load it, but nothing here unbinds, resets or configures it."""
 
+import json
 import re
 import shutil
 import subprocess
 from contextlib import closing
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from hostengine.core.fields import PUBLIC_FIELDS, XID
+from hostengine.worker import TESTS
 from tests.hardware.nvidia_smi import COUNTERPARTS, TOLERANCES, report
-from tests.harness import Engine, until
+from tests.harness import Engine, command, run, until
 
 
 def has_gpu():
@@ -115,3 +118,40 @@ def test_a_job_has_energy_that_fits_its_power(engine):
     job = engine.client.job("idle")
     expected = job["summary"]["gauges"]["power_w"]["mean"] * job["duration_s"]
     assert job["summary"]["energy_j"] == pytest.approx(expected, rel=0.3)
+
+
+needs_cupy = pytest.mark.skipif(not find_spec("cupy"), reason="needs the extra diag")
+
+
+def finished(engine, report):
+    until(lambda: engine.client.diagnostic(report["id"])["state"] != "running", seconds=600)
+    return engine.client.diagnostic(report["id"])
+
+
+def test_level_1_can_check_a_real_gpu(engine):
+    report = finished(engine, engine.client.start_diagnostic(1, parameters={"require_persistence_mode": False}))
+    assert [found for result in report["results"] for found in result["findings"] if found["status"] == "fail"] == []
+    assert {result["status"] for result in report["results"]} <= {"pass", "warn"}
+
+
+@needs_cupy
+@pytest.mark.parametrize("name", [name for name in TESTS if name != "mnubergemm"])
+def test_a_real_gpu_passes_each_load_and_gets_its_memory_back(engine, name):
+    before = used_memory()
+    report = finished(engine, engine.client.start_diagnostic(tests=[name], parameters={"test_duration": 10}))
+    loaded = [result for result in report["results"] if result["test"] == name]
+    assert [(result["status"], result["findings"]) for result in loaded] == [("pass", [])] * len(report["gpus"])
+    assert not report["simulated"]
+    until(used_memory, before)
+
+
+@needs_cupy
+@pytest.mark.skipif(not find_spec("mpi4py") or not shutil.which("mpirun"), reason="needs the extra mndiag, and MPI")
+def test_real_nccl_sums_over_this_nodes_gpus(engine):
+    flags = ["--hostList", engine.address, "--node-token-file", engine.state_dir / "token", "-p", "time_to_run=5"]
+    (node,) = json.loads(run([command("dcgmi_py"), "mndiag", *flags, "--format", "json"]).stdout)
+    assert {result["figures"]["all_reduce_wrong_words"] for result in node["report"]["results"]} == {0}
+
+
+def used_memory():
+    return run(["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader"]).stdout

@@ -11,7 +11,7 @@ from hostengine.core.definitions import ALL_GPUS, Definitions, without
 from hostengine.core.errors import Code, Refusal, quoted, require_range
 from hostengine.core.fields import XID, Missing, Value
 from hostengine.core.inventory import Gpu
-from hostengine.core.module import Module
+from hostengine.core.module import Module, Symptom
 from hostengine.core.node import Node
 from hostengine.core.plan import LiveWatch
 from hostengine.core.problems import Problem
@@ -106,6 +106,18 @@ class Health(Module):
         found = [*self.of([gpu]), *(incident for incident in judged if incident)]
         return [i.message for i in found if i.severity == FAILURE and not self.acknowledgement(i)]
 
+    def examine(self, gpu: Gpu, values: Mapping[int, Value], now: float) -> tuple[list[Symptom], dict[int, Missing]]:
+        """All that is really wrong, acknowledged or not, given fresh values of ALL_FIELDS; and what was unreadable."""
+        found = {i.rule: i for i in self.of([gpu]) if i.rule.startswith("xid") and not i.is_injected and not i.is_quiet}
+        gaps: dict[int, Missing] = {}
+        for rule in RULES:
+            past = self._pasts.get((gpu, rule.system)) or Past()
+            past.has_switches |= rule.system == "nvlink" and self._has_switches(gpu, now)
+            if incident := self._judge(gpu, rule, evidence := Evidence(values, past)):
+                found[rule.name] = incident
+            gaps |= evidence.gaps
+        return [(i.rule, i.system, i.severity, i.message, i.action) for i in found.values()], gaps
+
     def find(self, incident_id: str) -> Incident:
         for incident in self.incidents.values():
             if incident.id.lower() == incident_id.lower():
@@ -179,12 +191,8 @@ class Health(Module):
         injected, pasts = self._node.injected(gpu, now), {system: self._pasts[gpu, system] for system in systems}
         for system, past in pasts.items():
             past.note(values, COUNTERS.get(system, ()), now)
-        if "nvlink" in pasts:  # A GPU is on the same switches as the others of its model.
-            twins = (other for other in self._node.inventory.attached if _model(other) == _model(gpu))
-            found = (self._node.record(twin, LINKS, now) for twin in twins)
-            pasts["nvlink"].has_switches |= any(
-                link.is_switched for f in found if not isinstance(f, Missing) for link in f
-            )
+        if "nvlink" in pasts:
+            pasts["nvlink"].has_switches |= self._has_switches(gpu, now)
         gaps: dict[str, dict[int, Missing]] = {system: {} for system in SYSTEMS}
         for rule in (rule for rule in RULES if rule.system in systems or rule.name not in OPTIONAL):
             past = pasts.get(rule.system) or Past()
@@ -210,6 +218,12 @@ class Health(Module):
                 yield _as_drill(drill)
         if gpu.state is GpuState.OK:
             yield from (incidents.of_gaps(gpu, system, unread) for system, unread in gaps.items() if unread)
+
+    def _has_switches(self, gpu: Gpu, now: float) -> bool:
+        """A GPU is on the same switches as the others of its model."""
+        twins = (other for other in self._node.inventory.attached if _model(other) == _model(gpu))
+        found = (self._node.record(twin, LINKS, now) for twin in twins)
+        return any(link.is_switched for links in found if not isinstance(links, Missing) for link in links)
 
     def _judge(self, gpu: Gpu, rule: Rule, evidence: Evidence, now: float = -inf) -> Incident | None:
         with suppress(NoValue):

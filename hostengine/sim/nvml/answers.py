@@ -133,7 +133,7 @@ GETTERS: dict[str, Callable[..., Answer]] = {
     "MaxPcieLinkGeneration": lambda s: s.model.pcie_generation,
     "CurrPcieLinkGeneration": lambda s: s.model.pcie_generation,
     "MaxPcieLinkWidth": lambda s: 16,
-    "CurrPcieLinkWidth": lambda s: 16,
+    "CurrPcieLinkWidth": lambda s: s.fault("pcie_width") or 16,
 }
 
 

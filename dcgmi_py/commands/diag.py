@@ -1,0 +1,198 @@
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import time
+from contextlib import ExitStack
+
+from dcgmi_py import Client, ClientError, __version__
+from dcgmi_py.arguments import add_format, comma_list, require, whole_number
+from dcgmi_py.diagnostics import parameters, results
+from dcgmi_py.diagnostics.processes import catching_signals, own_engine
+from dcgmi_py.errors import NotRunning
+from dcgmi_py.exits import Exit, Failure
+from dcgmi_py.output import note, note_simulation, print_columns, print_json, progress, timestamp
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from dcgmi_py import types
+
+SUITES = {"quick": 1, "short": 1, "medium": 2, "long": 3, "xlong": 4}
+POLL_S = 0.25
+# dcgmi's flags for its own logs and timers. The engine always samples twice a second, and keeps the report.
+WITHOUT_EFFECT = ("--check-interval", "--watch-frequency", "--statspath", "--debugLogFile", "--debugLevel", "-d")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-r", "--run", metavar="LEVEL|TESTS", type=comma_list, help="1 to 4, quick, medium, long, xlong, or test names")
+    add("-i", "--entity-id", "--gpuList", metavar="GPUS", type=comma_list, help="default: all")
+    add("-g", "--group", metavar="ID", type=whole_number)
+    parameters.add_parameters(parser, "diagnostic.test_duration=60")
+    add("-c", "--configfile", metavar="FILE", help="parameters by model, in DCGM's YAML")
+    add("-t", "--timeout", metavar="SECONDS", type=whole_number, default=0, help="for each iteration")
+    add("--iterations", metavar="N", type=whole_number, default=1, help="repeat, until one does not pass")
+    add("--fail-early", action="store_true", help="end a GPU's tests at its first fault")
+    add("-n", "--expectedNumEntities", metavar="gpu:N", help="refuse to start unless this many GPUs answer")
+    mask = "reasons for slow clocks that do not count, such as SW_THERMAL"
+    add("--clocksevent-mask", "--throttle-mask", metavar="NAMES", type=parameters.clock_events, default=0, help=mask)
+    codes = "as in 29,46 or gpu0:29;gpu1:46"
+    add("--ignoreErrorCodes", metavar="CODES", type=parameters.ignored_errors, default={}, help=codes)
+    add("-v", "--verbose", action="store_true", help="also show what was measured")
+    add("-j", "--json", action="store_true", help="dcgmi's JSON")
+    version = os.environ.get("DCGMI_DIAG_JSON_VERSION", "4")
+    add("--json-version", choices="34", default=version, help="3 for DCGM 3's shape; or set $DCGMI_DIAG_JSON_VERSION")
+    add("--tests", action="store_true", help="list the tests and their parameters")
+    add("--list", action="store_true", help="list the stored reports")
+    add("--show", metavar="ID", type=whole_number, help="print a stored report")
+    add("--stop", metavar="ID", type=whole_number, help="stop a running diagnostic")
+    add(*WITHOUT_EFFECT, dest="unused", help=argparse.SUPPRESS)
+    add("--statsonfail", "--enable-heartbeat", dest="unused", action="store_true", help=argparse.SUPPRESS)
+    add_format(parser)
+
+
+def run(client: Client, arguments: argparse.Namespace) -> None:
+    chosen = [arguments.run, arguments.tests, arguments.list, arguments.show is not None, arguments.stop is not None]
+    require(sum(map(bool, chosen)) == 1, "give one of -r, --tests, --list, --show and --stop: `-r 1` takes seconds")
+    require(arguments.json_version in ("3", "4"), "$DCGMI_DIAG_JSON_VERSION must be 3 or 4")
+    if arguments.list:
+        _list(client, arguments)
+    elif arguments.stop is not None:
+        print(f"Diagnostic {arguments.stop}: {client.stop_diagnostic(arguments.stop)['state']}.")
+    elif arguments.show is not None:
+        _conclude([client.diagnostic(arguments.show)], arguments)
+    else:
+        request = _request(arguments) if arguments.run else {}
+        try:
+            with ExitStack() as stack:
+                client = _engine(client, arguments, stack)
+                stack.callback(note_simulation, client)
+                if arguments.tests:
+                    return _list_tests(client, arguments)
+                _require_count(client, arguments)
+                reports, was_interrupted = _iterate(client, request, arguments)
+        except (Failure, ClientError) as error:
+            if arguments.json:
+                title = "DCGM Diagnostic" if arguments.json_version == "4" else "DCGM GPU Diagnostic"
+                print_json({title: {"version": __version__, "runtime_error": str(error)}})
+            raise
+        _conclude(reports, arguments, was_interrupted)
+    return None
+
+
+def _request(arguments: argparse.Namespace) -> dict[str, object]:
+    require(arguments.iterations, "--iterations must be 1 or more")
+    require(arguments.entity_id is None or arguments.group is None, "give either -i or -g")
+    first = arguments.run[0].lower()
+    level = SUITES.get(first) or (int(first) if re.fullmatch("[0-9]{1,9}", first) else None)
+    require(level is None or len(arguments.run) == 1, "give -r either one level or the names of tests")
+    entities = arguments.entity_id and [name for name in arguments.entity_id if name.lower() != "cpu:*"]
+    require(entities != [], "only GPUs can be tested")
+    if arguments.unused:
+        note("the flags for DCGM's own logs, statistics and timers have no effect.")
+    return {
+        "level": level,
+        "tests": arguments.run if level is None else [],
+        "entities": entities,
+        "group": arguments.group,
+        "parameters": parameters.parse(arguments.parameters),
+        "models": parameters.read_models(arguments.configfile) if arguments.configfile else {},
+        "force": arguments.force,
+        "fail_early": arguments.fail_early,
+        "timeout_s": arguments.timeout or None,
+        "ignored_errors": arguments.ignoreErrorCodes,
+        "ignored_clock_events": arguments.clocksevent_mask,
+    }
+
+
+def _engine(client: Client, arguments: argparse.Namespace, stack: ExitStack) -> Client:
+    try:
+        client.driver()
+    except NotRunning:
+        if arguments.host is not None:  # Never this machine's GPUs in place of the ones that were asked for.
+            raise
+        progress("no engine is running: starting one for this run")
+        return stack.enter_context(own_engine())
+    return client
+
+
+def _require_count(client: Client, arguments: argparse.Namespace) -> None:
+    if arguments.expectedNumEntities is not None:
+        if not (match := re.fullmatch("gpu:([0-9]{1,9})", arguments.expectedNumEntities.lower())):
+            raise Failure(Exit.BAD_USAGE, "-n must have the form gpu:N")
+        if (found := sum(gpu["state"] == "ok" for gpu in client.gpus())) != int(match[1]):
+            raise Failure(Exit.BAD_PARAMETER, f"{match[1]} GPUs are expected, and {found} answer")
+
+
+def _iterate(
+    client: Client, request: dict[str, object], arguments: argparse.Namespace
+) -> tuple[list[types.Diagnostic], bool]:
+    reports: list[types.Diagnostic] = []
+    with catching_signals() as signals:
+        while len(reports) < arguments.iterations and all(report["state"] == "passed" for report in reports[-1:]):
+            report, start = client.start_diagnostic(**request), time.monotonic()  # type: ignore[arg-type]
+            while report["state"] == "running" and not signals:
+                turn = f"iteration {len(reports) + 1}, " * (arguments.iterations > 1)
+                progress(f"{turn}{_activity(report)}: {time.monotonic() - start:.0f} s")
+                time.sleep(POLL_S)
+                report = client.diagnostic(report["id"])
+            reports.append(client.stop_diagnostic(report["id"], "its client got a signal") if signals else report)
+            progress("")
+            if signals:
+                break
+    return reports, bool(signals)
+
+
+def _activity(report: types.Diagnostic) -> str:
+    tests, waiting = report["tests"], [r for r in report["results"] if r["status"] in ("running", "pending")]
+    test = waiting[0]["test"] if waiting else tests[-1]
+    return f"test {tests.index(test) + 1} of {len(tests)}, {test}"
+
+
+def _conclude(reports: list[types.Diagnostic], arguments: argparse.Namespace, was_interrupted: bool = False) -> None:
+    code, is_repeated = results.exit_code(reports), arguments.iterations > 1
+    if was_interrupted and code not in (Exit.ISOLATE, Exit.DIAGNOSTIC_FAILED):
+        code = Exit.DIAGNOSTIC_KILLED
+    if arguments.format == "json":
+        print_json(reports if is_repeated else reports[0])
+    elif arguments.json:
+        documents = list(map(results.as_json if arguments.json_version == "4" else results.as_older_json, reports))
+        overall = {"Overall Result": "Fail", "warning": f"iteration {len(reports)} did not pass"} if code else {}
+        print_json({"iterations": documents, "Overall Result": "Pass"} | overall if is_repeated else documents[0])
+    else:
+        for number, report in enumerate(reports, 1):
+            print(f"Iteration {number} of {arguments.iterations}:\n" * is_repeated, end="")
+            results.print_table(report, arguments.verbose)
+    if code:
+        unknown = reports[-1]["reason"] or "not every test ran, so this says nothing good or bad of the GPUs"
+        faulty = sorted({r["gpu"] for r in reports[-1]["results"] if r["status"] in ("fail", "warn")})
+        raise Failure(code, f"the diagnostic found fault with GPU {', '.join(map(str, faulty))}" if faulty else unknown)
+
+
+def _list(client: Client, arguments: argparse.Namespace) -> None:
+    entries = client.diagnostics()
+    if arguments.format == "json":
+        return print_json(entries)
+    rows = [
+        [
+            str(entry["id"]),
+            timestamp(entry["started"])[:19],
+            ",".join(map(str, entry["gpus"])),
+            entry["tests"][-1] + f" +{len(entry['tests']) - 1}" * (len(entry["tests"]) > 1),
+            entry["state"],
+            entry["verdict"] or "",
+        ]
+        for entry in entries
+    ]
+    return print_columns([["ID", "Started", "GPUs", "Tests", "State", "Verdict"], *rows])
+
+
+def _list_tests(client: Client, arguments: argparse.Namespace) -> None:
+    if arguments.format == "json":
+        return print_json(client.diagnostic_tests())
+    for test in client.diagnostic_tests():
+        print(f"{test['name']} (from level {test['level']})" if test["level"] else f"{test['name']} (by name)")
+        for key, default in test["parameters"].items():
+            print(f"    {key}={f'{default:g}' if isinstance(default, float) else str(default).lower()}")
+    return None

@@ -1,0 +1,142 @@
+from __future__ import annotations
+
+import argparse
+import os
+import shlex
+import socket
+from typing import Any
+
+from dcgmi_py import Client, types
+from dcgmi_py.arguments import add_format, require, whole_number
+from dcgmi_py.diagnostics import parameters, results
+from dcgmi_py.diagnostics.blame import pairs
+from dcgmi_py.diagnostics.launch import command_line, launch, parse_hosts
+from dcgmi_py.exits import Exit, Failure, exit_for
+from dcgmi_py.output import Row, print_json
+
+TEST = "mnubergemm"
+
+Node = dict[str, Any]  # The host, its report and its trouble. Either of the last two may be None.
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--hostList", required=True, metavar="HOST[:PORT][=GPUS];...", help="as in 'node1;node2=0,1,4-7'")
+    add("-r", "--run", choices=[TEST], type=str.lower, default=TEST, help="the only test")
+    parameters.add_parameters(parser, f"{TEST}.time_to_run=600")
+    launcher = "srun" if "SLURM_JOB_ID" in os.environ else "mpirun"
+    add("--launcher", choices=["mpirun", "srun"], default=launcher, help="default: srun in a Slurm job, else mpirun")
+    add("--launcher-flags", metavar="TEXT", type=shlex.split, default=[], help="as in --launcher-flags='--mpi=pmix'")
+    tokens = "where each node has its engine's token, with {host} and {port} filled in (default: the state folder)"
+    add("--node-token-file", metavar="PATH", help=tokens)
+    add("--lease", metavar="SECONDS", type=whole_number, default=30, help="how long a node waits for a dead run (30)")
+    add("--hostEngineAddress", help=argparse.SUPPRESS)  # dcgmi's. No engine leads the others here.
+    add("-v", "--verbose", action="store_true", help="also show the rate between every two nodes")
+    add("-j", "--json", action="store_true", help="dcgmi's JSON")
+    add_format(parser)
+
+
+def run(client: Client, arguments: argparse.Namespace) -> None:
+    require(arguments.host is None and not arguments.token_file, "mndiag takes --hostList and --node-token-file")
+    hosts, token_file = parse_hosts(arguments.hostList), arguments.node_token_file
+    order = {
+        "coordinator": f"mndiag on {socket.gethostname()} (process {os.getpid()})",
+        "hosts": hosts,
+        "parameters": parameters.parse(arguments.parameters),
+        "force": arguments.force,
+        "ttl_s": arguments.lease,
+        "token_file": token_file and os.path.abspath(token_file),
+    }
+    heard = launch(command_line(arguments.launcher, arguments.launcher_flags, hosts, order), hosts)
+    nodes = [
+        {"host": host["name"], "report": report, "trouble": trouble}
+        for host, report, trouble in zip(hosts, heard["reports"], heard["troubles"], strict=True)
+    ]
+    code = _exit_code(nodes)
+    if arguments.format == "json":
+        print_json(nodes)
+    elif arguments.json:
+        print_json(_as_json(nodes, code))
+    else:
+        print("The multi-node diagnostic did not pass." if code else "Successfully ran multi-node diagnostic.")
+        _print_table(nodes, code, arguments.verbose)
+    if code:
+        causes = [f"{node['host']}: {node['trouble']['message']}" for node in nodes if node["trouble"]]
+        named = f"the diagnostic found fault with {', '.join(_faulty(nodes))}" if _faulty(nodes) else ""
+        raise Failure(code, named or "; ".join(causes[:3]) or "the test did not run on every GPU")
+
+
+def _reports(nodes: list[Node]) -> list[types.Diagnostic]:
+    return [node["report"] for node in nodes if node["report"]]
+
+
+def _faulty(nodes: list[Node]) -> list[str]:
+    return [node["host"] for node in nodes if node["report"] and node["report"]["verdict"] == "faulty"]
+
+
+def _exit_code(nodes: list[Node]) -> int:
+    codes = [node["trouble"]["code"] for node in nodes if node["trouble"]]
+    if _faulty(nodes) or (not codes and all(node["report"] for node in nodes)):
+        return results.exit_code(_reports(nodes))
+    special = {"stopped": Exit.DIAGNOSTIC_STOPPED, "dropped_out": Exit.TEST_DID_NOT_RUN}
+    code = codes[0] if codes else "unreachable"
+    return Exit.NODE_NOT_AVAILABLE if code == "unreachable" else special.get(code) or exit_for(code)
+
+
+def _status(nodes: list[Node], code: int) -> str:
+    return "Fail" if _faulty(nodes) else "Not Run" if code else "Pass"
+
+
+def _print_table(nodes: list[Node], code: int, is_verbose: bool) -> None:
+    reports, details, problems = _reports(nodes), list[Row](), list[Row]()
+    reduced = [rate for r in reports for e in r["results"] if (rate := e["figures"].get("all_reduce_gb_per_s"))]
+    metadata: list[Row] = [
+        ("MNUBERGEMM Test", [_status(nodes, code) + " (simulated)" * any(r["simulated"] for r in reports)]),
+        ("Hosts Found", [str(len(reports))]),
+        *([("Hosts With Errors", [", ".join(_faulty(nodes))])] if _faulty(nodes) else []),
+        ("Host List", [", ".join(node["host"] for node in nodes)]),
+        ("Total GPUs", [str(sum(len(report["gpus"]) for report in reports))]),
+        *([("All-Reduce Bus Bandwidth", [f"{min(reduced):.1f} GB/s"])] if reduced else []),
+    ]
+    for node in nodes:
+        if node["trouble"]:
+            problems.append((node["host"], [node["trouble"]["message"]]))
+        if not (report := node["report"]):
+            details.append((node["host"], ["Not Run"]))
+            continue
+        versions = f"report {report['id']}, driver {report['driver_version']}"
+        details.append((node["host"], [f"{results.summary(report['results'])} ({versions})", *report["notes"]]))
+        for result in report["results"]:
+            rates = pairs(result, "gb_per_s")
+            span = f", {min(rates.values()):.1f} to {max(rates.values()):.1f} GB/s" if rates else ""
+            each = [f"with {nodes[other]['host']}: {rate:.1f} GB/s" for other, rate in rates.items() if is_verbose]
+            details.append(("", [f"GPU{result['gpu']}: {results.WORDS[result['status']]}{span}", *each]))
+            problems += [(node["host"], [f"GPU{result['gpu']}: {results.advice(f)}"]) for f in result["findings"]]
+    results.print_sections([("Metadata", metadata), ("Host Details", details), ("Error Summary", problems)])
+
+
+def _as_json(nodes: list[Node], code: int) -> dict[str, object]:
+    answered = [(number, node["host"], node["report"]) for number, node in enumerate(nodes) if node["report"]]
+    hosts = [
+        {
+            "host_id": number,
+            "hostname": host,
+            "dcgm_version": report["engine_version"],
+            "driver_version": report["driver_version"],
+            "num_entities": len(report["gpus"]),
+            "entities": [{"entity_group": "GPU", "entity_group_id": 1, "entity_id": gpu} for gpu in report["gpus"]],
+        }
+        for number, host, report in answered
+    ]
+    entries = [
+        results.entity_json(r) | {"host_id": number} for number, _, report in answered for r in report["results"]
+    ]
+    test = {"name": TEST, "status": _status(nodes, code), "results": entries}
+    counts = {"num_hosts": len(nodes), "num_entities": len(entries)}
+    return {
+        "DCGM Diagnostic": "Multi-Node Diagnostic",
+        "metadata": counts | results.filled(simulated=any(report["simulated"] for report in _reports(nodes))),
+        "hosts": hosts,
+        "test_categories": [{"category": "Integration", "tests": [test]}],
+        "global_errors": [f"{node['host']}: {node['trouble']['message']}" for node in nodes if node["trouble"]],
+    }

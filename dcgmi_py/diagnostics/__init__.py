@@ -1,0 +1,1 @@
+"""What `diag` and `mndiag` are made of."""

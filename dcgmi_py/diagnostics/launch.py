@@ -1,0 +1,95 @@
+"""Starts one MPI rank on each node, and listens to the first."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import tempfile
+import time
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+from dcgmi_py.arguments import require
+from dcgmi_py.diagnostics.processes import PYTHON, catching_signals, last_lines, running
+from dcgmi_py.diagnostics.rank import MARK
+from dcgmi_py.exits import Exit, Failure
+from dcgmi_py.locations import API_PORT
+from dcgmi_py.output import progress
+
+MAX_HOSTS = 72
+LAUNCH_S = 120
+SLACK_S = 420  # Beyond time_to_run. The engines' own deadlines come first.
+
+_ENTRY = re.compile(r"([A-Za-z0-9][A-Za-z0-9._-]*)(?::([0-9]{1,5}))?(?:=([0-9]+(?:-[0-9]+)?(?:,[0-9]+(?:-[0-9]+)?)*))?")
+
+
+class Host(TypedDict):
+    name: str
+    host: str
+    port: int
+    gpus: list[str] | None
+
+
+def parse_hosts(text: str) -> list[Host]:
+    hosts: list[Host] = []
+    for entry in filter(None, (entry.strip() for entry in text.split(";"))):
+        if not (match := _ENTRY.fullmatch(entry)):
+            raise Failure(Exit.BAD_USAGE, f"{entry!r} is not HOST[:PORT][=0,1,4-7]. A ; goes between hosts")
+        host, port = match[1], int(match[2] or API_PORT)
+        require(all((host.lower(), port) != (h["host"].lower(), h["port"]) for h in hosts), f"{entry} is listed twice")
+        gpus = [f"{{{part}}}" if "-" in part else part for part in match[3].split(",")] if match[3] else None
+        hosts.append(Host(name=entry.partition("=")[0], host=host, port=port, gpus=gpus))
+    require(0 < len(hosts) <= MAX_HOSTS, f"--hostList must have 1 to {MAX_HOSTS} hosts")
+    return hosts
+
+
+def command_line(launcher: str, flags: Sequence[str], hosts: Sequence[Host], order: dict[str, object]) -> list[str]:
+    """Either one puts the ranks on the hosts in the order of the list. srun reads it from $SLURM_HOSTFILE."""
+    rank = [*PYTHON, "dcgmi_py.diagnostics.rank", json.dumps(order).encode().hex()]
+    if launcher == "srun":
+        return ["srun", f"--ntasks={len(hosts)}", "--distribution=arbitrary", "--kill-on-bad-exit", *flags, *rank]
+    program = os.environ.get("DCGM_MNDIAG_MPIRUN_PATH", "mpirun")
+    places = [word for host in hosts for word in (":", "-np", "1", "--host", host["host"], *rank)]
+    return [
+        program,
+        "--oversubscribe",
+        "--bind-to",
+        "none",
+        *["--allow-run-as-root"] * (not os.geteuid()),
+        *flags,
+        *places[1:],
+    ]
+
+
+def launch(command: Sequence[str], hosts: Sequence[Host]) -> dict[str, Any]:
+    """Returns each node's report, and its trouble."""
+    with (
+        tempfile.NamedTemporaryFile("w") as host_file,
+        tempfile.TemporaryFile() as output,
+        tempfile.TemporaryFile() as errors,
+        catching_signals() as signals,
+    ):
+        print(*(host["host"] for host in hosts), sep="\n", file=host_file, flush=True)
+        heard: dict[str, Any] = {"phase": "the ranks are starting"}
+        start, read, allowed_s = time.monotonic(), 0, float(LAUNCH_S)
+        with running(command, output, errors, SLURM_HOSTFILE=host_file.name) as launcher:
+            while "reports" not in heard:
+                has_ended, elapsed = launcher.poll() is not None, time.monotonic() - start
+                whole = os.pread(output.fileno(), 2**26, read).rpartition(b"\n")[0]
+                read += len(whole)
+                for line in whole.decode(errors="replace").splitlines():
+                    heard |= json.loads(line.removeprefix(MARK)) if line.startswith(MARK) else {}
+                if settings := heard.get("settings"):
+                    allowed_s = max(settings["deadline"], settings["time_to_run"]) + LAUNCH_S + SLACK_S
+                progress(f"{heard['phase']}: {elapsed:.0f} s")
+                if "reports" not in heard and (signals or has_ended or elapsed > allowed_s):
+                    progress("")
+                    if signals:
+                        raise Failure(Exit.DIAGNOSTIC_KILLED, "the diagnostic was stopped by a signal")
+                    how = f"ended with {launcher.returncode}" if has_ended else f"took over {allowed_s:g} s"
+                    words = last_lines(errors, 30) or last_lines(output)
+                    raise Failure(Exit.SPAWN_FAILED if has_ended else Exit.TIMEOUT, f"{command[0]} {how}:\n{words}")
+                time.sleep(0.2)
+            progress("")
+    return heard

@@ -1,0 +1,93 @@
+"""The programs that a diagnostic starts: none outlives the command, however that ends."""
+
+import ctypes
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import IO
+
+from dcgmi_py import Client, Unreachable
+from dcgmi_py.exits import Exit, Failure
+from dcgmi_py.locations import read_token
+
+PYTHON = (sys.executable, "-P", "-m")
+PR_SET_PDEATHSIG = 1
+END_S = 15
+START_S = 150  # The engine gives a slow driver less than this.
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+@contextmanager
+def catching_signals() -> Iterator[list[int]]:
+    """For a loop that has something to stop before it leaves."""
+    caught: list[int] = []
+    wanted = [number for number in SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # As under nohup.
+    before = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in wanted}
+    try:
+        yield caught
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def running(
+    command: Sequence[str], output: IO[bytes], errors: IO[bytes], **variables: str
+) -> Iterator[subprocess.Popen[bytes]]:
+    prctl = ctypes.CDLL(None).prctl
+    try:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=errors,
+            env=os.environ | variables,
+            start_new_session=True,  # Ctrl-C is for the command, which ends things in order.
+            preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
+        )
+    except OSError as error:
+        raise Failure(Exit.SPAWN_FAILED, f"cannot start {command[0]}: {error.strerror}") from None
+    try:
+        yield process
+    finally:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(END_S)
+        process.kill()
+
+
+def last_lines(file: IO[bytes], count: int = 12) -> str:
+    text = os.pread(file.fileno(), 4000, max(0, os.fstat(file.fileno()).st_size - 4000)).decode(errors="replace")
+    return "\n".join(text.strip().splitlines()[-count:])
+
+
+@contextmanager
+def own_engine() -> Iterator[Client]:
+    """On loopback, with a state folder and ports that nothing else knows of."""
+    with ExitStack() as stack:
+        folder, log = stack.enter_context(tempfile.TemporaryDirectory()), stack.enter_context(tempfile.TemporaryFile())
+        with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
+            api, metrics = (f"127.0.0.1:{each.getsockname()[1]}" for each in (first, second))
+        try:
+            flags = shlex.split(os.environ.get("DCGMI_ENGINE_FLAGS", ""))
+        except ValueError as error:
+            raise Failure(Exit.BAD_USAGE, f"cannot read $DCGMI_ENGINE_FLAGS: {error}") from None
+        flags += ["--state-dir", folder, "--listen", api, "--metrics-listen", metrics]
+        engine = stack.enter_context(running([*PYTHON, "hostengine", *flags], log, log))
+        deadline = time.monotonic() + START_S
+        while engine.poll() is None and time.monotonic() < deadline:
+            with suppress(FileNotFoundError, Unreachable):  # The token is there only once the engine has its ports.
+                client = Client(api, token=read_token(os.path.join(folder, "token")))
+                if client.driver()["reason"] != "starting":
+                    break
+            time.sleep(0.1)
+        else:
+            raise Failure(Exit.SPAWN_FAILED, f"no engine is running, and none could be started: {last_lines(log, 3)}")
+        yield client

@@ -1,0 +1,132 @@
+"""One node's MPI rank. It speaks only to that node's engine, on loopback, so no token crosses the network.
+
+All ranks go in step: each does its part, and then learns how it went for every other.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from dcgmi_py import Client, ClientError, Refused, Unreachable, types
+from dcgmi_py.diagnostics.blame import blame
+from dcgmi_py.diagnostics.processes import catching_signals
+from dcgmi_py.locations import read_token
+
+MARK = "mndiag:"  # Before each line for the coordinator. The launcher writes there too.
+STEP_S = 0.25
+
+
+class Halt(Exception):
+    """Raised on every rank at once. Its argument is each node's trouble, or None."""
+
+
+class Rank:
+    def __init__(self, world: Any, order: dict[str, Any], signals: list[int]) -> None:
+        self._world, self._order, self._signals, self._node = world, order, signals, world.Get_rank()
+        self._names = [host["name"] for host in order["hosts"]]
+        self._client: Client
+        self._lease: types.Lease | None = None
+
+    def run(self) -> None:
+        troubles = [None] * len(self._names)
+        try:
+            self._take_part()
+        except Halt as halt:
+            troubles = halt.args[0]
+            culprits = ", ".join(name for name, trouble in zip(self._names, troubles, strict=True) if trouble)
+            self.give_up(f"the diagnostic could not go on at {culprits}"[:250])
+        reports = self._world.gather(self._report())
+        self._tell(reports=reports, troubles=troubles)
+
+    def give_up(self, reason: str) -> None:
+        if self._lease:
+            with suppress(ClientError):
+                self._client.stop_diagnostic(self._lease["id"], reason)
+
+    def _take_part(self) -> None:
+        leases = self._together(self._reserve)
+        number, sizes = leases[self._node]["id"], [len(lease["gpus"]) for lease in leases]
+        self._tell(phase=f"{sum(sizes)} GPUs are reserved", settings=leases[0]["settings"])
+        self._together(lambda: self._node or self._client.start_lease(number, 0, sizes, None))
+        rendezvous = self._wait(number, lambda leases: leases[0]["rendezvous"])[0]["rendezvous"]
+        self._together(lambda: self._node and self._client.start_lease(number, self._node, sizes, rendezvous))
+        self._tell(phase=f"{sum(sizes)} GPUs exchange data")
+        self._wait(number, lambda leases: all(lease["phase"] == "measured" for lease in leases))
+        results = self._together(lambda: self._client.diagnostic(number)["results"])
+        blames = blame(results, self._names, leases[0]["settings"])
+        self._together(lambda: self._client.finish_lease(number, blames[self._node])["id"])
+
+    def _reserve(self) -> types.Lease:
+        order, host = self._order, self._order["hosts"][self._node]
+        path = order["token_file"] and order["token_file"].replace("{host}", host["host"])
+        token = read_token(path.replace("{port}", str(host["port"]))) if path else None
+        self._client = Client(f"127.0.0.1:{host['port']}", token=token)
+        options = {key: order[key] for key in ("parameters", "force", "ttl_s")}
+        self._lease = self._client.take_lease(order["coordinator"], entities=host["gpus"], **options)
+        return self._lease
+
+    def _wait(self, number: int, condition: Callable[[list[types.Lease]], object]) -> list[types.Lease]:
+        while not condition(leases := self._together(lambda: self._renew(number))):
+            time.sleep(STEP_S)
+        return leases
+
+    def _renew(self, number: int) -> types.Lease:
+        """The others would wait in vain for a GPU that has dropped out."""
+        report = self._client.diagnostic(number)
+        if report["reason"]:
+            raise Refused(409, "stopped", report["reason"])
+        for result in report["results"]:
+            if result["status"] not in ("pending", "running") and "all_reduce_wrong_words" not in result["figures"]:
+                raise Refused(409, "dropped_out", f"GPU {result['gpu']} has dropped out")
+        try:
+            return self._client.renew_lease(number)
+        except Refused as refusal:
+            if refusal.code != "unknown_lease":
+                raise
+            raise Refused(409, "stopped", self._client.stop_diagnostic(number)["reason"] or "it is over") from None
+
+    def _together(self, step: Callable[[], Any]) -> list[Any]:
+        value = trouble = None
+        try:
+            if self._signals:
+                raise Refused(409, "stopped", "its rank got a signal")
+            value = step()
+        except (ClientError, OSError, ValueError) as error:
+            code = "unreachable" if isinstance(error, Unreachable) else getattr(error, "code", "unauthorized")
+            trouble = {"code": code, "message": str(error)}
+            if self._signals:  # The others may be gone already.
+                self.give_up("the coordinator was stopped")
+        values, troubles = zip(*self._world.allgather((value, trouble)), strict=True)
+        if any(troubles):
+            raise Halt(list(troubles))
+        return list(values)
+
+    def _report(self) -> types.Diagnostic | None:
+        with suppress(ClientError):
+            return self._lease and self._client.diagnostic(self._lease["id"])
+        return None
+
+    def _tell(self, **message: object) -> None:
+        if self._node == 0:
+            print(f"\n{MARK}{json.dumps(message)}", flush=True)
+
+
+def main() -> None:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        sys.exit(f"MPI cannot be loaded ({error}): install the extra `hostengine[mndiag]` and an MPI on every node")
+    order = json.loads(bytes.fromhex(sys.argv[1]))  # In hex, since a launcher may pass it through a shell.
+    if (size := MPI.COMM_WORLD.Get_size()) != len(order["hosts"]):
+        sys.exit(f"MPI has {size} ranks for {len(order['hosts'])} hosts: mpi4py and the launcher are of different MPIs")
+    with catching_signals() as signals:
+        Rank(MPI.COMM_WORLD, order, signals).run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,8 @@
+"""Diagnostics: checks through NVML, and loads that worker processes put on the GPUs while the engine watches."""
+
+from hostengine.modules.diagnostics.leases import Lease
+from hostengine.modules.diagnostics.plan import Request, describe_tests
+from hostengine.modules.diagnostics.runs import Diagnostics
+from hostengine.modules.diagnostics.software import Examiner
+
+__all__ = ["Diagnostics", "Examiner", "Lease", "Request", "describe_tests"]

@@ -1,0 +1,208 @@
+"""One diagnostic: its tests in order, each on all of its GPUs, and the report that grows meanwhile."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from dcgmi_py import types
+from hostengine.core.errors import Refusal
+from hostengine.core.fields import Missing
+from hostengine.core.inventory import Gpu
+from hostengine.core.plan import LiveWatch
+from hostengine.core.records import LINKS
+from hostengine.core.states import GpuState
+from hostengine.core.supervisor import KILL_S
+from hostengine.engine import Engine
+from hostengine.modules.diagnostics import software, witness
+from hostengine.modules.diagnostics.findings import finding
+from hostengine.modules.diagnostics.plan import Plan, Settings, deadline_s
+from hostengine.modules.diagnostics.report import Report
+from hostengine.modules.diagnostics.siblings import Sibling, lag
+from hostengine.modules.diagnostics.software import Examiner, Values
+from hostengine.modules.diagnostics.witness import Witness
+from hostengine.modules.diagnostics.workers import Message, Worker
+from hostengine.worker import Test
+from hostengine.worker.catalogue import Team
+
+SAMPLE_S = 0.5
+OPENING_S = 120  # For CuPy to load, and to run its first kernel.
+XID_LAG_S = 0.3  # An XID that ended a test is in the kernel log by then.
+
+
+class Workshop(NamedTuple):
+    """What all runs share."""
+
+    engine: Engine
+    examiner: Examiner
+    host_root: Path
+    command: Sequence[str]
+    workers: set[Worker]  # Until they have exited, so also those of runs that are over.
+
+
+class Run:
+    def __init__(self, shop: Workshop, plan: Plan, gpus: Sequence[Gpu], report: Report) -> None:
+        self.plan, self.gpus, self.report = plan, gpus, report
+        self.stopped: asyncio.Future[tuple[types.StopCause, str]] = asyncio.get_running_loop().create_future()
+        self.witnesses: dict[Gpu, Witness] = {}  # Of the loads that run now.
+        self.workers: dict[Gpu, Worker] = {}  # The latest of each.
+        # All GPUs' links show whether this model is on NVSwitches, where every link should be up.
+        self.watches = [LiveWatch((LINKS.id,), 10)]
+        self.watches += [LiveWatch(witness.SAMPLED, SAMPLE_S, gpus=tuple(gpu.id for gpu in gpus))] * plan.has_load
+        self._shop, self._engine, self._node = shop, shop.engine, shop.engine.node
+        self._wirings: dict[Gpu, bool] = {}
+
+    def stop(self, cause: types.StopCause, reason: str) -> None:
+        if not self.stopped.done():
+            self.stopped.set_result((cause, reason))
+        for worker in self.workers.values():
+            worker.kill()
+
+    def review(self, now: float) -> None:
+        for gpu, observer in () if self.stopped.done() else self.witnesses.items():  # Its GPUs may have left.
+            observer.note({field: self._node.latest(gpu, field, now) for field in witness.SAMPLED})
+            is_faulty = self.plan.request.fail_early and self.report.counted(gpu, observer.faults())
+            if (is_faulty or gpu.state is not GpuState.OK) and gpu in self.workers:
+                self.workers[gpu].kill()
+
+    async def perform(self) -> None:
+        await self._engine.first_reading(self.watches[0])
+        for test in self.plan.tests:
+            gpus = [gpu for gpu in self.gpus if self._is_due(test, gpu)]
+            for turn in [[gpu] for gpu in gpus] if test.is_alone else [gpus]:
+                async with asyncio.TaskGroup() as tasks:
+                    for gpu in turn:
+                        peers = [p for p in gpus if test.is_alone and p is not gpu and self._is_sound(p)]
+                        tasks.create_task(self.load(test, gpu, peers) if test.load else self._examine(test, gpu))
+            self._compare(test, gpus)
+
+    async def load(
+        self,
+        test: Test,
+        gpu: Gpu,
+        peers: Sequence[Gpu],
+        team: Team | None = None,
+        announce: Callable[[str], None] | None = None,
+    ) -> None:
+        result, settings = self.report.begin(test, gpu), self._settings(test, gpu)
+        observer = Witness(await self._read(gpu, witness.FIELDS), settings, self.plan.request.ignored_clock_events)
+        buses = {other.binding.bus_id for other in self.gpus}
+        self._wirings[gpu] = any(link.is_switched or link.remote in buses for link in observer.links_up)
+        if obstacle := _sickness(gpu) or observer.obstacle():
+            self.report.end(result, [obstacle])
+            return
+
+        def hear(message: Message) -> None:
+            if "figure" in message:
+                result["figures"][message["figure"]] = message["value"]
+            elif "finding" in message:
+                peer = f"GPU {peers[message['peer'] - 1].id}" if "peer" in message else "{peer}"
+                self.report.add(result, [finding(message["finding"], message["message"].replace("{peer}", peer))])
+            elif "info" in message:
+                result["info"].append(message["info"])
+            elif "rendezvous" in message and announce:
+                announce(message["rendezvous"])
+
+        order = {"test": test.name, "uuid": gpu.uuid, "bus_id": gpu.binding.bus_id, "settings": settings}
+        order |= {"peers": [peer.uuid for peer in peers], "team": team}  # type: ignore[dict-item]
+        self.workers.pop(gpu, None)
+        self.witnesses[gpu], worker = observer, Worker([gpu, *peers], order, hear)
+        try:
+            ending = await self._see_through(worker, deadline_s(settings), is_in_team=bool(team))
+            await asyncio.sleep(XID_LAG_S)
+            await self._engine.until(lambda: not self._node.xids.waiting, KILL_S)
+            observer.note(after := await self._read(gpu, witness.SAMPLED))
+        finally:
+            del self.witnesses[gpu]
+            result["figures"] |= observer.figures
+            self.report.add(result, observer.faults())  # They hold, also if the run is stopped.
+        if worker.is_killed and not ending and not worker.is_done and not result["findings"]:
+            ending = finding("worker", "the GPU stopped answering for a moment, so its test was ended")
+        if ending := _sickness(gpu) or ending:
+            self.report.end(result, [ending])
+        else:
+            self.report.end(result, observer.shortfalls(after) if worker.is_whole else ())
+
+    async def _see_through(self, worker: Worker, seconds: float, is_in_team: bool) -> types.Finding | None:
+        """Returns what is to be said about the way it ended."""
+
+        async def own() -> None:
+            await worker.run(self._shop.command)
+            self._shop.workers.remove(worker)
+
+        self.workers[worker.gpus[0]] = worker
+        self._shop.workers.add(worker)
+        self._engine.spawn(own())
+        # A node that hangs by itself must show before the others give up on it.
+        start, opening_s = time.monotonic(), min(OPENING_S, seconds / 2 if is_in_team else seconds)
+        if await self._engine.until(lambda: worker.has_worked or worker.is_over, opening_s):
+            await self._engine.until(lambda: worker.is_over, start + seconds - time.monotonic())
+        was_killed, is_late = worker.is_killed, not worker.is_over
+        if not worker.exited.is_set():
+            worker.kill()
+        if not await self._engine.until(worker.exited.is_set, KILL_S):
+            return finding("hang", "the worker is stuck in the kernel, and outlives SIGKILL")
+        if worker.is_done or was_killed:
+            return None
+        if is_late and not worker.has_worked:
+            return finding("hang", f"CUDA did not answer on this GPU within {opening_s:g} s")
+        if is_late and is_in_team:
+            return finding("team", f"the nodes did not finish in {seconds:g} s, and any of them may be the cause")
+        if is_late:
+            return finding("hang", f"the test did not end within {seconds:g} s")
+        last_words = worker.output.decode(errors="replace").strip().rpartition("\n")[2][-300:]
+        return finding("worker", f"the worker ended with {worker.code} before its test did. {last_words}".strip())
+
+    async def _examine(self, test: Test, gpu: Gpu) -> None:
+        result, settings, shop = self.report.begin(test, gpu), self._settings(test, gpu), self._shop
+        values = await self._read(gpu, software.fields_for(shop.examiner))
+        if sickness := _sickness(gpu):
+            self.report.end(result, [sickness])
+            return
+        found = list(software.check(self._node, shop.examiner, gpu, values, settings))
+        if not settings["skip_device_test"]:
+            minor = gpu.identity.minor if gpu.identity else None
+            found += await asyncio.to_thread(software.check_device_files, shop.host_root, minor)
+        absent = sum(value is Missing.NOT_SUPPORTED for value in values.values())
+        result["info"].append(f"this model has {len(values) - absent} of the {len(values)} values that are checked")
+        self.report.end(result, found)
+
+    async def _read(self, gpu: Gpu, fields: Iterable[int]) -> Values:
+        with suppress(Refusal):
+            return (await self._engine.requests.send(gpu, fields)).values
+        return dict.fromkeys(fields, Missing.TIMED_OUT)
+
+    def _is_due(self, test: Test, gpu: Gpu) -> bool:
+        if not self._settings(test, gpu).get("is_allowed", True):
+            self.report.leave_out(test, gpu, "skip", "is_allowed is false")
+        elif gpu in self.workers and not self.workers[gpu].exited.is_set():
+            self.report.leave_out(test, gpu, "not_run", "an earlier test's worker is still on this GPU")
+        elif self.report.has_found(gpu, ("hang", "sick")) or (self.plan.request.fail_early and not self._is_sound(gpu)):
+            self.report.leave_out(test, gpu, "not_run", "an earlier test found this GPU faulty")
+        else:
+            return True
+        return False
+
+    def _is_sound(self, gpu: Gpu) -> bool:
+        is_whole = self._node.instances.layouts.get(gpu) is None or not self._node.instances.layouts[gpu].capacity
+        return is_whole and gpu.state is GpuState.OK and not self.report.has_failed(gpu)
+
+    def _compare(self, test: Test, gpus: Sequence[Gpu]) -> None:
+        results = {gpu: self.report.result(test, gpu) for gpu in gpus if test.load}
+        siblings = {
+            gpu: Sibling(gpu.identity and gpu.identity.name, self._wirings.get(gpu), result["figures"])
+            for gpu, result in results.items()
+        }
+        for gpu, own in siblings.items():
+            others = [sibling for other, sibling in siblings.items() if other is not gpu]
+            self.report.end(results[gpu], lag(own, others, self._settings(test, gpu)))
+
+    def _settings(self, test: Test, gpu: Gpu) -> Settings:
+        return self.plan.settings(test, self.report.device(gpu)["device_id"])
+
+
+def _sickness(gpu: Gpu) -> types.Finding | None:
+    is_sick = gpu.state in (GpuState.LOST, GpuState.HUNG)
+    return finding("sick", f"the GPU is {gpu.state}: {gpu.reason}") if is_sick else None

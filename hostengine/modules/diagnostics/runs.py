@@ -1,0 +1,228 @@
+"""Admits diagnostics, stops them when the GPUs change, and keeps their reports."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+from dcgmi_py import types
+from hostengine.core import limits
+from hostengine.core.definitions import Definitions
+from hostengine.core.entities import require_attached
+from hostengine.core.errors import Code, Refusal, quoted
+from hostengine.core.fields import Missing
+from hostengine.core.inventory import Gpu
+from hostengine.core.module import Module
+from hostengine.core.plan import LiveWatch
+from hostengine.core.records import PROCESSES, Process
+from hostengine.core.states import GpuState, Notice
+from hostengine.core.supervisor import KILL_S
+from hostengine.core.xids import Raised
+from hostengine.engine import Engine
+from hostengine.modules.diagnostics.leases import Lease
+from hostengine.modules.diagnostics.plan import COLLECTIVE, Plan, Request
+from hostengine.modules.diagnostics.report import IDENTITY, Report, close
+from hostengine.modules.diagnostics.run import Run, Workshop
+from hostengine.modules.diagnostics.software import Examiner, Values
+
+log = logging.getLogger(__name__)
+
+Names = Sequence[int | str]
+
+
+class Diagnostics(Module):
+    def __init__(self, engine: Engine, examiner: Examiner, host_root: Path, command: Sequence[str]) -> None:
+        self.running: dict[int, Run] = {}
+        self.leases: dict[int, Lease] = {}
+        self._engine, self._node = engine, engine.node
+        self._shop = Workshop(engine, examiner, host_root, command, set())
+        for document in deepcopy([document for document in self.all if document["state"] == "running"]):
+            close(document, ("engine", "the engine ended while it ran"), None)
+            self._keep(document)
+
+    # What clients ask.
+
+    @property
+    def all(self) -> list[types.Diagnostic]:
+        stored = cast(dict[int, types.Diagnostic], self._node.definitions.diagnostics)
+        return list((stored | {number: run.report.document for number, run in self.running.items()}).values())
+
+    def find(self, number: int) -> types.Diagnostic:
+        for document in (document for document in self.all if document["id"] == number):
+            return document
+        raise Refusal(Code.UNKNOWN_DIAGNOSTIC, f"there is no diagnostic {number}: `dcgmi_py diag --list` lists them")
+
+    def lease(self, number: int) -> Lease:
+        if number not in self.leases or self.leases[number].run.stopped.done():
+            raise Refusal(Code.UNKNOWN_LEASE, f"there is no lease {number}: it is over, or never was")
+        return self.leases[number]
+
+    async def start(self, request: Request, entities: Names | None, group: int | None) -> types.Diagnostic:
+        run = await self._admit(Plan(request), entities, group)
+        self._engine.spawn(self._conduct(run, run.perform))
+        return run.report.document
+
+    async def reserve(self, request: Request, entities: Names | None, coordinator: str, ttl_s: float) -> Lease:
+        if not coordinator.isprintable() or not 0 < len(coordinator) <= limits.NAME_LENGTH:
+            raise Refusal(Code.INVALID, f"coordinator must be 1 to {limits.NAME_LENGTH} printable characters")
+        run = await self._admit(Plan(request, [COLLECTIVE]), entities, None)
+        lease = Lease(self._engine, run, coordinator, ttl_s)
+        self.leases[lease.id] = lease
+        self._engine.spawn(self._conduct(run, lease.perform))
+        return lease
+
+    async def stop(self, number: int, reason: str) -> types.Diagnostic:
+        """One that is over stays as it is."""
+        if not reason.isprintable() or len(reason) > limits.NAME_LENGTH:
+            raise Refusal(Code.INVALID, f"reason must be at most {limits.NAME_LENGTH} printable characters")
+        if run := self.running.get(number):
+            run.stop("request", reason)
+        return await self.outcome(number)
+
+    async def outcome(self, number: int) -> types.Diagnostic:
+        await self._engine.until(lambda: number not in self.running, KILL_S + 1)
+        return self.find(number)
+
+    # What the node asks.
+
+    def follow(self) -> Iterator[LiveWatch]:
+        for run in self.running.values():
+            yield from run.watches
+
+    def hear(self, notice: Notice, now: float) -> None:
+        if notice.kind in ("gpu_attached", "gpu_detached"):
+            reason = "the driver was detached" if self._node.keeps_off else notice.message
+            for run in self.running.values():
+                run.stop("attach" if notice.kind == "gpu_attached" else "detach", reason)
+
+    def hear_xid(self, raised: Raised, now: float) -> None:
+        for run in self.running.values():
+            if raised.gpu in run.witnesses and raised.sighting.source != "injected":
+                run.witnesses[raised.gpu].xids.add(raised.sighting.code)
+
+    def review(self, now: float) -> None:
+        for run in self.running.values():
+            run.review(now)
+        for lease in self.leases.values():
+            lease.review(now)
+
+    def store(self) -> None:
+        for run in [*self.running.values()]:
+            run.stop("engine", "the engine was stopped")
+            self._finish(run)
+
+    def holds_driver(self) -> bool:
+        return bool(self._shop.workers)
+
+    def asks_to_wait(self) -> str | None:
+        held = (lease for lease in self.leases.values() if not lease.run.stopped.done())
+        return next((f"multi-node diagnostic {lease.id} of {lease.coordinator}" for lease in held), None)
+
+    # A run's life.
+
+    async def _admit(self, plan: Plan, entities: Names | None, group: int | None) -> Run:
+        gpus, skipped = self._choose(entities, group)
+        self._require_free(plan, gpus)
+        fields = [*IDENTITY, PROCESSES.id] if plan.has_load else [*IDENTITY]
+        values = dict(zip(gpus, await asyncio.gather(*(self._read(gpu, fields) for gpu in gpus)), strict=True))
+        require_attached(gpus)
+        self._require_free(plan, gpus)  # Again, since others have had their turn.
+        if plan.has_load and not plan.request.force:
+            for gpu in (gpu for gpu in gpus if gpu.state is GpuState.OK):
+                _require_idle(gpu, values[gpu])
+        number = self._node.definitions.last_diagnostic + 1
+        run = self.running[number] = Run(self._shop, plan, gpus, Report(self._engine, number, plan, values, skipped))
+        self._keep(run.report.document)
+        self._tell("started", f"has started on GPU {', '.join(str(gpu.id) for gpu in gpus)}", run.report.document)
+        return run
+
+    def _choose(self, entities: Names | None, group: int | None) -> tuple[list[Gpu], list[Gpu]]:
+        node = self._node
+        if entities is not None and group is not None:
+            raise Refusal(Code.INVALID, "give either entities or a group")
+        named = node.entities(group) if group else [*node.inventory.gpus.values()]
+        named = named if entities is None else node.find(entities)
+        if parts := [entity for entity in named if not isinstance(entity, Gpu)]:
+            raise Refusal(Code.NOT_SUPPORTED, f"{quoted(parts[0].label)} is a MIG instance: name whole GPUs")
+        chosen = cast(list[Gpu], named)
+        if not (gpus := [gpu for gpu in chosen if gpu.is_attached]):
+            require_attached(chosen)
+            status = node.supervisor.status
+            why = f": the driver is {status.state} ({status.reason})" if status.reason else ""
+            raise Refusal(Code.NO_GPUS, f"there is no attached GPU to test{f' in group {group}' * bool(group)}{why}")
+        return gpus, [gpu for gpu in chosen if not gpu.is_attached and gpu.reason != "replaced"]
+
+    def _require_free(self, plan: Plan, gpus: Sequence[Gpu]) -> None:
+        """Level 1 only reads, so it is in nobody's way."""
+        if len(self.running) >= limits.RUNNING_DIAGNOSTICS:
+            raise Refusal(Code.LIMIT, f"the limit of {limits.RUNNING_DIAGNOSTICS} running diagnostics is reached")
+        if not plan.has_load:
+            return
+        if holder := self.asks_to_wait():
+            raise Refusal(Code.IN_USE, f"the node is reserved for {holder}")
+        for number, run in self.running.items():
+            if run.plan.has_load and (shared := [g for g in run.gpus if g in gpus or COLLECTIVE in plan.tests]):
+                raise Refusal(Code.IN_USE, f"diagnostic {number} is running on GPU {shared[0].id}")
+        for gpu in (gpu for worker in self._shop.workers for gpu in worker.gpus if gpu in gpus):
+            raise Refusal(Code.IN_USE, f"an earlier diagnostic's worker is stuck in the kernel on GPU {gpu.id}")
+
+    async def _read(self, gpu: Gpu, fields: list[int]) -> Values:
+        with suppress(Refusal):
+            return (await self._engine.requests.send(gpu, fields)).values
+        return {}
+
+    async def _conduct(self, run: Run, perform: Callable[[], Coroutine[None, None, None]]) -> None:
+        work, timeout_s = asyncio.create_task(perform()), run.plan.request.timeout_s
+        try:
+            endings: list[asyncio.Future[object]] = [work, run.stopped]  # type: ignore[list-item]
+            await asyncio.wait(endings, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+            if not work.done():
+                run.stop("timeout", f"it did not end within its timeout of {timeout_s or 0:g} s")
+            elif error := work.exception():
+                log.error("a diagnostic broke down", exc_info=error)
+                run.stop("engine", "the engine could not go on with it: see its log")
+        finally:
+            work.cancel()
+        await asyncio.wait([work])
+        await self._engine.until(lambda: all(worker.exited.is_set() for worker in run.workers.values()), KILL_S)
+        self._finish(run)
+
+    def _finish(self, run: Run) -> None:
+        document = run.report.document
+        if self.running.pop(document["id"], None):
+            self.leases.pop(document["id"], None)
+            close(document, run.stopped.result() if run.stopped.done() else None, time.time())
+            self._keep(document)
+            outcome = f"was stopped: {document['reason']}" if document["reason"] else f"has {document['state']}"
+            self._tell("ended", f"{outcome} (verdict: {document['verdict']})", document)
+
+    def _keep(self, document: types.Diagnostic) -> None:
+        copy = deepcopy(document)
+
+        def amendment(old: Definitions) -> Definitions:
+            kept = dict(sorted({**old.diagnostics, copy["id"]: copy}.items()))
+            for number in [n for n, report in kept.items() if report["state"] != "running" and n != copy["id"]]:
+                if len(kept) > limits.DIAGNOSTICS:
+                    del kept[number]
+            return replace(old, diagnostics=kept, last_diagnostic=max(old.last_diagnostic, copy["id"]))
+
+        self._node.amend(amendment)
+
+    def _tell(self, kind: str, text: str, document: types.Diagnostic) -> None:
+        data = {"diagnostic": document["id"], "state": document["state"], "verdict": document["verdict"]}
+        self._node.notices.append(Notice(f"diagnostic_{kind}", f"diagnostic {document['id']} {text}", data=data))
+        self._engine.refresh()
+
+
+def _require_idle(gpu: Gpu, values: Values) -> None:
+    processes = cast(tuple[Process, ...] | Missing, values.get(PROCESSES.id, Missing.TIMED_OUT))
+    if isinstance(processes, Missing):
+        raise Refusal(Code.IN_USE, f"whether a CUDA job is using GPU {gpu.id} is unknown ({processes}): force the test")
+    if processes:
+        pids = ", ".join(str(process.pid) for process in processes[:8])
+        raise Refusal(Code.IN_USE, f"a job is using GPU {gpu.id} (process {pids}): wait for it, or force the test")

@@ -1,0 +1,121 @@
+"""The GPUs that a simulated CUDA program sees, and arrays on them."""
+
+import os
+import signal
+from contextlib import ExitStack
+from functools import cached_property
+from itertools import count
+from types import SimpleNamespace
+from typing import Any
+
+import numpy
+
+from hostengine.sim.machine import Machine
+from hostengine.sim.presets import MODELS
+from hostengine.sim.world import Card
+
+MEMORY_BYTES = 16 * 2**20  # Whatever the model, so that eight of them fit anywhere.
+LATENCY_S = 2e-6  # Of a copy from the host.
+
+_places = count()
+
+
+class CUDARuntimeError(RuntimeError):
+    pass
+
+
+def flip_a_bit(array: Any) -> None:
+    """In another place each time, so that a second flip does not mend the first."""
+    raw = numpy.asarray(array).reshape(-1).view("uint8")
+    raw[next(_places) * 61 % raw.size] ^= 0x40
+
+
+class Device:
+    def __init__(self, context: "Context", card: Card) -> None:
+        self.context, self.card, self.model = context, card, MODELS[card.model]
+
+    def fault(self, name: str) -> int:
+        return self.card.faults.get(name, 0)
+
+    def rate(self, of: str) -> float:
+        """Bytes or operations a second."""
+        model, pcie = self.model, 1.7e9 * 2**self.model.pcie_generation * (self.fault("pcie_width") or 16) / 16
+        rates = {"memory": model.memory_mhz * 1e9, "products": model.sm_mhz * 25e9, "host": pcie, "network": 45e9}
+        share = self.fault("slow_gpu" if of in ("memory", "products") else "slow_link") or 100
+        return float(rates.get(of, 370e9 if "nvlink" in model.features else pcie)) * share / 100
+
+    def wrote(self, array: Any, is_over_link: bool = False) -> None:
+        if self.fault("bit_flip") or (is_over_link and self.fault("bad_link")):
+            flip_a_bit(array)
+
+
+class Context:
+    def __init__(self, machine: Machine) -> None:
+        self.machine, self.current, self.clock_s = machine, 0, 0.0
+        self._holds = ExitStack()
+
+    @cached_property
+    def devices(self) -> list[Device]:
+        """As in CUDA, the first call reads CUDA_VISIBLE_DEVICES, and opens what it names."""
+        cards = {card.uuid: card for card in self.machine.world.cards if card.minor is not None and not card.leaving}
+        visible = [cards.get(uuid) for uuid in os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(cards)).split(",")]
+        if not (usable := [card for card in visible if card and card.fault != "lost"]) or usable[0] is not visible[0]:
+            raise CUDARuntimeError("cudaErrorNoDevice: no CUDA-capable device is detected")
+        for card in usable:
+            self._holds.enter_context(self.machine.job(card.slot, is_heavy=card is usable[0]))
+        return [Device(self, card) for card in usable]
+
+    @property
+    def device(self) -> Device:
+        return self.devices[self.current]
+
+    def spend(self, amount: float, rate: float) -> None:
+        self.clock_s += amount / rate
+
+    def synchronize(self) -> None:
+        """Faults that came meanwhile count from here on."""
+        cards = {card.uuid: card for card in self.machine.world.cards}
+        for device in self.devices:
+            device.card = cards.get(device.card.uuid, device.card)
+        if self.device.fault("work_hangs") or self.device.card.fault == "hang":
+            signal.pause()
+        if self.device.card.fault == "lost":
+            raise CUDARuntimeError("cudaErrorLaunchFailure: unspecified launch failure")
+
+
+class Array(numpy.ndarray[Any, Any]):
+    """What CuPy's arrays have beyond NumPy's."""
+
+    gpu: Device
+
+    def __array_finalize__(self, origin: Any) -> None:
+        if isinstance(origin, Array):
+            self.gpu = origin.gpu
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        super().__setitem__(key, value)
+        self.gpu.wrote(self)
+
+    @property
+    def data(self) -> Any:
+        return SimpleNamespace(ptr=self, copy_from_device=lambda source, size: self._copy_from(source.ptr))
+
+    def set(self, host: Any) -> None:
+        self.gpu.context.clock_s += LATENCY_S
+        self._take(host, self.gpu.rate("host"))
+
+    def get(self, out: Any = None) -> Any:
+        self.gpu.context.spend(self.nbytes, self.gpu.rate("host"))
+        out = numpy.empty(self.shape, self.dtype) if out is None else out
+        out[...] = self
+        return out
+
+    def _copy_from(self, source: "Array") -> None:
+        self._take(source, min(self.gpu.rate("peer"), source.gpu.rate("peer")))
+        if source.gpu.fault("bad_link"):
+            flip_a_bit(self)
+
+    def _take(self, source: Any, rate: float) -> None:
+        numpy.asarray(self)[...] = source
+        self.gpu.context.spend(self.nbytes, rate)
+        self.gpu.wrote(self, is_over_link=True)

@@ -1,0 +1,3 @@
+from hostengine.worker.process import serve
+
+serve()

@@ -1,0 +1,97 @@
+"""What a test is: a function with a level and parameters, and the bench that it works on."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, NoReturn
+
+from hostengine.worker.cuda import CannotRun, Cuda
+
+DAY_S = 86_400
+
+
+class Number(NamedTuple):
+    default: float
+    low: float = 0
+    high: float = 1e12
+
+
+Parameter = Number | bool | str  # A text's default lists the letters that it may hold.
+Setting = float | bool | str
+
+
+class Team(NamedTuple):
+    """One GPU's place in a test of many nodes."""
+
+    node: int
+    position: int  # Among its node's GPUs.
+    sizes: list[int]  # The GPUs of each node.
+    rendezvous: str | None  # NCCL's id. The first GPU of the first node makes it.
+
+
+class Bench:
+    def __init__(self, gpu: Cuda, settings: Mapping[str, Setting], team: Team | None, tell: Callable[..., None]):
+        self.gpu, self.team, self.tell = gpu, team, tell
+        self._settings, self._start = settings, time.monotonic()
+
+    def __getitem__(self, parameter: str) -> Any:
+        return self._settings[parameter]
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._start
+
+    def measure(self, figure: str, value: float) -> None:
+        self.tell(figure=figure, value=float(f"{value:.5g}"))
+
+    def require(self, figure: str, value: float, minimum: float, kind: str) -> None:
+        self.measure(figure, value)
+        if value < minimum:
+            self.tell(finding=kind, message=f"{figure} is {value:.1f}, under the minimum of {minimum:g}")
+
+    def fail(self, kind: str, message: str) -> NoReturn:
+        raise Faulty(kind, message)
+
+    def give_up(self, message: str) -> NoReturn:
+        raise CannotRun("no_memory", message)
+
+
+class Faulty(Exception):
+    """The GPU gave a wrong result. Its arguments are the kind of finding, and the message."""
+
+
+Load = Callable[[Bench], None]
+
+
+class Test(NamedTuple):
+    name: str
+    level: int | None  # The lowest that has it. None if it runs by name only.
+    category: str
+    parameters: Mapping[str, Parameter]
+    load: Load | None = None
+    is_alone: bool = False  # The GPUs take turns, as they share what it measures.
+
+
+# The engine holds these against what NVML shows while any load runs.
+WATCHED: dict[str, Parameter] = {
+    "is_allowed": True,
+    "deadline": Number(0, 0, 8 * DAY_S),
+    "slower_than_siblings_pcnt": Number(30, 0, 100),
+    "max_sbe_errors": Number(1e12),
+    "max_pcie_replays": Number(160),
+    "temperature_max": Number(0, 0, 200),
+}
+TESTS: dict[str, Test] = {}
+
+
+def offered(
+    level: int | None, category: str, parameters: Mapping[str, Parameter], is_alone: bool = False
+) -> Callable[[Load], Load]:
+    def register(load: Load) -> Load:
+        TESTS[load.__name__] = Test(load.__name__, level, category, {**WATCHED, **parameters}, load, is_alone)
+        return load
+
+    return register
+
+
+def lasting(seconds: float) -> dict[str, Parameter]:
+    return {"test_duration": Number(seconds, 0, 7 * DAY_S)}

@@ -1,0 +1,100 @@
+"""The test of many nodes: each GPU exchanges data with its counterpart on every other node, then all reduce."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import count
+
+from hostengine.worker.catalogue import DAY_S, Bench, Number, Parameter, Team, offered
+from hostengine.worker.cuda import Array, CannotRun
+
+EXCHANGES = 5
+PERIOD = 251  # Of the data. It is small, so that a sum over any number of GPUs is exact.
+STREAM = 0  # The default one, which the timer and the checks are on too.
+
+PARAMETERS: dict[str, Parameter] = {
+    "time_to_run": Number(60, 0, 7 * DAY_S),
+    "min_bandwidth": Number(0),
+    "min_all_reduce_bandwidth": Number(0),
+}
+
+
+def partners(node: int, nodes: int) -> Iterator[int | None]:
+    """Round by round, so that every two nodes meet once and none meets two at a time."""
+    for turn in range(nodes):
+        yield None if (other := (turn - node) % nodes) == node else other
+
+
+class Member:
+    def __init__(self, bench: Bench, team: Team) -> None:
+        self._gpu, self._nccl, gpu = bench.gpu, bench.gpu.nccl(), bench.gpu
+        self.rank, self.ranks = sum(team.sizes[: team.node]) + team.position, sum(team.sizes)
+        self._ramp = gpu.xp.arange(gpu.chunk_words, dtype="uint64") % gpu.host.uint64(PERIOD)
+        self._received = gpu.chunk()
+        self.gigabytes: float = self._ramp.nbytes / 1e9
+        if not (rendezvous := team.rendezvous):
+            bench.tell(rendezvous=(rendezvous := self._nccl.get_unique_id().hex()))
+        self._communicator = self._nccl.NcclCommunicator(self.ranks, bytes.fromhex(rendezvous), self.rank)
+
+    def exchange(self, peer: int) -> tuple[float, int]:
+        """The seconds for one, and the words that came wrong."""
+        sent, expected = self._data(self.rank), self._data(peer)
+
+        def once() -> None:
+            self._nccl.groupStart()
+            self._communicator.send(sent.data.ptr, sent.size, self._nccl.NCCL_UINT64, peer, STREAM)
+            self._communicator.recv(self._received.data.ptr, sent.size, self._nccl.NCCL_UINT64, peer, STREAM)
+            self._nccl.groupEnd()
+
+        times, wrong = [], 0
+        for _ in range(EXCHANGES):
+            times.append(self._gpu.seconds(once))
+            wrong += self._gpu.differences(self._received, expected)
+        return min(times), wrong  # The first has the connection in it, and any may have a wait for the peer.
+
+    def reduce(self, turn: int) -> tuple[float, int]:
+        word, ranks = self._gpu.host.uint64, self.ranks
+        seconds = self._gpu.seconds(partial(self._sum, self._data(self.rank + turn), self._received))
+        expected = self._ramp * word(ranks) + word(ranks * (ranks - 1) // 2 + ranks * turn)
+        return seconds, self._gpu.differences(self._received, expected)
+
+    def anyone(self, says_so: bool) -> bool:
+        """Also where all wait for each other."""
+        votes, total = (self._gpu.xp.asarray([vote], "uint64") for vote in (says_so, 0))
+        self._sum(votes, total)
+        return bool(total.get()[0])
+
+    def leave(self) -> None:
+        self._communicator.destroy()
+
+    def _data(self, offset: int) -> Array:
+        return self._ramp + self._gpu.host.uint64(offset)
+
+    def _sum(self, own: Array, total: Array) -> None:
+        nccl = self._nccl
+        self._communicator.allReduce(own.data.ptr, total.data.ptr, own.size, nccl.NCCL_UINT64, nccl.NCCL_SUM, STREAM)
+
+
+@offered(None, "Integration", PARAMETERS)
+def mnubergemm(bench: Bench) -> None:
+    """It has the name of DCGM's, for the sake of `-r` and `-p`. Only the coordinator can tell who is to blame."""
+    if not (team := bench.team):
+        raise CannotRun("team", "this test needs a lease: run `dcgmi_py mndiag`")
+    member = Member(bench, team)
+    for other in partners(team.node, len(team.sizes)):
+        member.anyone(False)
+        if other is not None and team.position < team.sizes[other]:
+            seconds, wrong = member.exchange(sum(team.sizes[:other]) + team.position)
+            bench.measure(f"node_{other}_gb_per_s", member.gigabytes / seconds)
+            bench.measure(f"node_{other}_wrong_words", wrong)
+
+    total_s, total_wrong, start_s = 0.0, 0, bench.elapsed_s
+    for turn in count():
+        seconds, wrong = member.reduce(turn)
+        total_s, total_wrong = total_s + seconds * (turn > 0), total_wrong + wrong  # The first one connects.
+        if member.anyone(turn > 0 and bench.elapsed_s - start_s >= bench["time_to_run"]):
+            # As nccl-tests counts it: what crosses each GPU's link.
+            rate = member.gigabytes * 2 * (member.ranks - 1) / member.ranks * max(turn, 1) / (total_s or seconds)
+            bench.measure("all_reduce_gb_per_s", rate)
+            bench.measure("all_reduce_wrong_words", total_wrong)
+            break
+    member.leave()

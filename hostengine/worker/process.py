@@ -1,0 +1,61 @@
+"""Reads one order from stdin, runs that test, writes a line of JSON for all it finds, and exits."""
+
+import ctypes
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from hostengine.worker import TESTS
+from hostengine.worker.catalogue import Bench, Faulty, Team
+from hostengine.worker.cuda import CannotRun, Cuda
+
+PR_SET_PDEATHSIG = 1
+CUDA_ERRORS = ("CUDARuntimeError", "CUDADriverError", "CUBLASError")
+# Uncorrectable ECC and NVLink errors. Any other status that comes before the first result may be the installation's.
+HARDWARE_STATUSES = (214, 220)
+
+
+def serve() -> NoReturn:
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    order, channel = json.loads(sys.stdin.readline()), os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # NCCL and CUDA print there.
+
+    def tell(**message: object) -> None:
+        print(json.dumps(message), file=channel, flush=True)
+
+    if os.getppid() == order["parent"]:  # Or the engine died before the signal was asked for.
+        _run(order, tell)
+        tell(is_done=True)
+    os._exit(0)  # The driver frees everything. An orderly end can hang on a GPU that has just failed.
+
+
+def _run(order: dict[str, Any], tell: Callable[..., None]) -> None:
+    has_worked = False
+    try:
+        gpu = Cuda(order["uuid"], order["bus_id"], order["peers"])
+        _try_out(gpu)
+        tell(has_worked=(has_worked := True))
+        if load := TESTS[order["test"]].load:
+            load(Bench(gpu, order["settings"], order["team"] and Team(*order["team"]), tell))
+        tell(is_whole=True)
+    except (CannotRun, Faulty) as error:
+        tell(finding=error.args[0], message=error.args[1])
+    except Exception as error:
+        tell(finding=_kind_of(error, has_worked), message=f"{type(error).__name__}: {str(error).strip()[-300:]}")
+
+
+def _try_out(gpu: Cuda) -> None:
+    """A first kernel shows whether CUDA works here at all: it needs a context, a compiler and an answer."""
+    gpu.seconds(lambda: gpu.xp.arange(1024, dtype="uint64"))
+
+
+def _kind_of(error: Exception, has_worked: bool) -> str:
+    name, status = type(error).__name__, getattr(error, "status", None)
+    if isinstance(error, MemoryError) or "ALLOC" in str(error).upper() or "OUT_OF_MEMORY" in str(error):
+        return "no_memory"
+    if name in CUDA_ERRORS and (has_worked or status in HARDWARE_STATUSES):
+        return "cuda_error"
+    return "team" if name == "NcclError" else "worker" if has_worked else "no_cuda"

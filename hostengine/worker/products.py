@@ -1,0 +1,99 @@
+"""Matrix products: the load of every stress test, and each of them is checked."""
+
+import time
+from math import isqrt
+
+from hostengine.worker.catalogue import Bench, Number, Parameter, lasting, offered
+
+BATCH = 8  # Products that run back to back, before they are checked.
+MATRICES = 2 * BATCH  # Room for all that is on the GPU at once.
+# The type, and how far a row of the first product may be from the host's, for its length.
+PRECISIONS = {"h": ("float16", 1e-2), "s": ("float32", 1e-4), "d": ("float64", 1e-11)}
+SIZE = {"matrix_dim": Number(8192, 64, 32_768)}
+PULSE_S = 0.05
+
+
+class Products:
+    """The first product is held against the host's arithmetic, and each later one must equal it bit for bit."""
+
+    def __init__(self, bench: Bench, precision: str) -> None:
+        self._bench, gpu, host = bench, bench.gpu, bench.gpu.host
+        self.dtype, tolerance = PRECISIONS[precision]
+        self._size = size = min(int(bench["matrix_dim"]), isqrt(gpu.free_bytes // MATRICES // 8) // 8 * 8)
+        random = host.random.default_rng(0)
+        left, right = (random.uniform(-1, 1, (size, size)).astype(self.dtype) for _ in range(2))
+        self._left, self._right = gpu.xp.asarray(left), gpu.xp.asarray(right)
+        self._results = [gpu.xp.empty((size, size), self.dtype) for _ in range(BATCH)]
+        self._expected = gpu.xp.matmul(self._left, self._right, out=gpu.xp.empty((size, size), self.dtype))
+        self._operations = self._seconds = self.best_gflops = 0.0
+
+        probe, first = random.choice([-1.0, 1.0], size), self._expected.get().astype("float64")
+        offsets = abs(first @ probe - left.astype("float64") @ (right.astype("float64") @ probe))
+        if wrong := size - int(host.count_nonzero(offsets <= tolerance * size / 3)):  # A row's length is size / 3.
+            bench.fail("wrong_product", f"rows of a {self.dtype} product that differ from the host's: {wrong}")
+
+    @property
+    def gflops(self) -> float:
+        return self._operations / self._seconds / 1e9
+
+    def batch(self) -> float:
+        """Returns how many billion operations it did."""
+        gpu, results = self._bench.gpu, iter(self._results)
+        seconds = BATCH * gpu.seconds(lambda: gpu.xp.matmul(self._left, self._right, out=next(results)), BATCH)
+        if wrong := sum(gpu.differences(result, self._expected) for result in self._results):
+            self._bench.fail(
+                "wrong_product", f"elements that changed when a {self.dtype} product was repeated: {wrong}"
+            )
+        operations = BATCH * 2 * self._size**3
+        self._operations, self._seconds = self._operations + operations, self._seconds + seconds
+        self.best_gflops = max(self.best_gflops, operations / seconds / 1e9)
+        return operations / 1e9
+
+    def repeat(self, seconds: float, pace_gflops: float = 0, rest_s: float = 0) -> None:
+        start, done = time.monotonic(), self.batch()
+        while (elapsed := time.monotonic() - start) < seconds:
+            ahead_s = done / pace_gflops - elapsed if pace_gflops else 0
+            time.sleep(min(max(ahead_s, rest_s), seconds - elapsed))
+            done += self.batch()
+
+
+@offered(3, "Hardware", lasting(180) | SIZE | {"precision": "hsd", "gflops_tolerance_pcnt": Number(0, 0, 100)})
+def diagnostic(bench: Bench) -> None:
+    for precision in bench["precision"]:
+        products = Products(bench, precision)
+        products.repeat(bench["test_duration"] / len(bench["precision"]))
+        bench.measure(f"{products.dtype}_gflops", products.gflops)
+        del products  # The next ones need its memory.
+
+
+_STRESS: dict[str, Parameter] = {
+    "target_stress": Number(0),
+    "target_perf_min_ratio": Number(0.95, 0, 1),
+    "use_dgemm": False,
+}
+
+
+@offered(3, "Stress", lasting(30) | SIZE | _STRESS)
+def targeted_stress(bench: Bench) -> None:
+    products, target = Products(bench, "d" if bench["use_dgemm"] else "s"), bench["target_stress"]
+    products.repeat(bench["test_duration"], pace_gflops=target)
+    bench.require("best_gflops", products.best_gflops, target * bench["target_perf_min_ratio"], "slow_products")
+
+
+_POWER: dict[str, Parameter] = {
+    "target_power": Number(0, 0, 100_000),
+    "target_power_min_ratio": Number(0.75, 0, 1),
+    "use_dgemm": False,
+}
+
+
+@offered(3, "Stress", lasting(120) | SIZE | _POWER)
+def targeted_power(bench: Bench) -> None:
+    """The tensor cores draw the most. The engine reads the power."""
+    Products(bench, "d" if bench["use_dgemm"] else "h").repeat(bench["test_duration"])
+
+
+@offered(4, "Hardware", lasting(60) | SIZE)
+def pulse_test(bench: Bench) -> None:
+    """Swings between idle and full power, which a weak supply does not follow."""
+    Products(bench, "h").repeat(bench["test_duration"], rest_s=PULSE_S)
