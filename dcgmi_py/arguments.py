@@ -2,7 +2,9 @@
 
 import argparse
 
+from dcgmi_py.client import LEASE_WAIT_S
 from dcgmi_py.exits import Exit, Failure
+from dcgmi_py.locations import API_PORT, is_loopback, split_address
 
 
 def add_format(parser: argparse.ArgumentParser, *more: str) -> None:
@@ -51,3 +53,26 @@ def group_named(name: str | None, exit: int = Exit.NOT_CONFIGURED) -> int | None
 def require(condition: object, message: str) -> None:
     if not condition:
         raise Failure(Exit.BAD_USAGE, message)
+
+
+def add_wait(parser: argparse.ArgumentParser) -> None:
+    help = f"for a multi-node diagnostic to end, before going ahead all the same (default {LEASE_WAIT_S})"
+    parser.add_argument("--wait", metavar="SECONDS", type=whole_number, default=LEASE_WAIT_S, help=help)
+
+
+def add_command(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("command", metavar="-- COMMAND", nargs=argparse.REMAINDER, help="it is run without a shell")
+
+
+def command_of(arguments: argparse.Namespace) -> list[str]:
+    """For a command that acts on this machine, and so must not take another's engine."""
+    words: list[str] = arguments.command[arguments.command[:1] == ["--"] :]
+    require(words and words[0], "give the command after --")
+    scheme, _, address = (arguments.host or "").rpartition("://")
+    host = "" if scheme == "unix" else split_address(address.removesuffix("/"), API_PORT)[0]
+    if host and not is_loopback(host):
+        from socket import gethostname
+
+        is_own_name = host.lower().partition(".")[0] == gethostname().lower().partition(".")[0]
+        require(is_own_name, f"the command runs on this machine, so --host cannot be {host}")
+    return words

@@ -15,11 +15,12 @@ if TYPE_CHECKING:
 ATTACH_EXTRA_S = 120  # The engine gives a slow driver this long at most.
 DETACH_EXTRA_S = 10
 CONFIG_EXTRA_S = 120
+OPERATION_S = 120
 LEASE_WAIT_S = 300  # An attach or a detach waits this long for a multi-node diagnostic, unless told otherwise.
 
 
 class Client:
-    """Talks to the engine at `host`, which is HOST[:PORT], or https://HOST[:PORT] for TLS.
+    """Talks to the engine at `host`, which is HOST[:PORT], https://HOST[:PORT] for TLS, or unix://PATH.
 
     Only changes and secrets need a token. Without one, a local engine's is read from its default state folder.
     A GPU goes by id, UUID, bus id, "index:N" or "minor:N", and a field by its id or any of its names.
@@ -65,6 +66,21 @@ class Client:
     def forget_slot(self, pci_bus_id: str) -> None:
         """Acknowledge that a slot is empty on purpose."""
         self._http.request("DELETE", f"/v1/slots/{_segment(pci_bus_id)}")
+
+    def holders(self) -> types.Holders:
+        return self._http.read_secrets("/v1/holders")
+
+    def gpu_holders(self, gpu: int | str) -> list[types.Holder]:
+        return self._http.read_secrets(f"/v1/gpus/{_segment(gpu)}/holders")
+
+    def unbind(self, gpu: int | str, *, timeout_s: float = OPERATION_S, force: bool = False) -> types.Slot:
+        return self._operate("unbind", gpu, timeout_s, force)
+
+    def bind(self, gpu: int | str, *, timeout_s: float = OPERATION_S, force: bool = False) -> types.Slot:
+        return self._operate("bind", gpu, timeout_s, force)
+
+    def reset(self, gpu: int | str, *, timeout_s: float = OPERATION_S, force: bool = False) -> types.Slot:
+        return self._operate("reset", gpu, timeout_s, force)
 
     def groups(self) -> list[types.Group]:
         return self._http.request("GET", "/v1/groups")
@@ -252,6 +268,10 @@ class Client:
         """Choose healthy GPUs by "topology" or by "load". Nothing is reserved."""
         return self._http.request("POST", "/v1/selections", {"count": count, "by": by, "group": group})
 
+    def selection(self, count: int | None = None, **selectors: object) -> types.Selection:
+        """As `select`, with no need of the token. It also takes `entities`, `capability` and `reserved`."""
+        return self._http.request("GET", "/v1/selections", None, 0, count=count, **selectors)
+
     def profiling(self) -> types.Profiling:
         return self._http.request("GET", "/v1/profiling")
 
@@ -328,6 +348,10 @@ class Client:
 
     def finish_lease(self, lease: int, blames: Sequence[types.Blame] = ()) -> types.Diagnostic:
         return self._http.request("POST", f"/v1/leases/{_segment(lease)}/finish", {"blames": blames})
+
+    def _operate(self, verb: str, gpu: int | str, timeout_s: float, force: bool) -> types.Slot:
+        body = {"timeout_s": timeout_s, "force": force}
+        return self._http.request("POST", f"/v1/gpus/{_segment(gpu)}/{verb}", body, extra_s=max(0, timeout_s))
 
     def _wait(self, wait_s: float) -> float:
         """Without a lease to wait for, a silent engine is given up on as soon as ever."""

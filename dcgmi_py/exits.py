@@ -49,6 +49,7 @@ _BY_CODE = {
     "no_permission": Exit.REQUIRES_ROOT,
     "not_configured": Exit.NOT_CONFIGURED,
     "not_supported": Exit.NOT_SUPPORTED,
+    "operation_failed": Exit.GENERIC_ERROR,
     "storage": Exit.GENERIC_ERROR,
     "too_few_gpus": Exit.INSUFFICIENT_SIZE,
     "unauthorized": Exit.NO_PERMISSION,
@@ -62,6 +63,11 @@ class Failure(Exception):
     def __init__(self, exit: int, message: str) -> None:
         super().__init__(message)
         self.exit = exit
+
+
+def not_started(program: str, error: OSError) -> Failure:
+    """With a shell's codes."""
+    return Failure(127 if isinstance(error, FileNotFoundError) else 126, f"cannot run {program}: {error.strerror}")
 
 
 def exit_for(code: str) -> int:

@@ -6,6 +6,7 @@ import os
 
 API_PORT = 5555
 SYSTEM_STATE_DIR = "/var/lib/hostengine"
+SOCKET = "/run/hostengine/socket"
 SIMULATED_HEADER = "hostengine-simulated"
 
 

@@ -10,8 +10,9 @@ from importlib import import_module
 
 from dcgmi_py import Client, ClientError, Refused, Unreachable, __version__
 from dcgmi_py.exits import Exit, Failure, exit_for
-from dcgmi_py.locations import read_token
+from dcgmi_py.locations import SOCKET, read_token
 from dcgmi_py.output import note_simulation
+from dcgmi_py.version import dcgm_version
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,15 +29,21 @@ COMMANDS = {
     "fields": "list the fields, with each GPU's value or why it has none",
     "group": "manage groups of GPUs",
     "health": "watch and check the health of GPUs, and acknowledge incidents",
+    "holders": "list the processes that have a GPU or the driver open",
+    "maintenance": "detach the driver, run a command, and attach again",
     "mndiag": "test the links between the GPUs of many nodes",
     "nvlink": "show the state and the errors of NVLinks",
     "policy": "set conditions on GPUs, and what is done when they are violated",
     "profile": "list the profiling fields, or pause them for a profiler",
-    "set": "detach or attach the driver",
+    "run": "run a command on GPUs that are chosen and reserved for it",
+    "select": "choose healthy GPUs, and print them for a shell, Docker or Compose",
+    "set": "detach or attach the driver, and unbind, bind or reset a GPU",
+    "shims": "install dcgmi and nv-hostengine, for existing scripts",
     "stats": "record and report statistics of jobs and processes",
     "test": "inject a value, for a drill",
     "topo": "show how the GPUs are joined, or choose the closest",
 }
+HOST_HELP = "HOST[:PORT], https://HOST[:PORT] or unix://PATH; or set $DCGMI_HOST (default: the local engine)"
 
 
 class Parser(argparse.ArgumentParser):
@@ -44,12 +51,12 @@ class Parser(argparse.ArgumentParser):
         self.exit(Exit.PARSE_ERROR, f"PARSE ERROR: {message}\n{self.format_usage()}")
 
 
-def main() -> None:
+def main(as_dcgmi: bool = False) -> None:
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # It is closed, and `print` would fall back on the other.
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     try:
-        _run(sys.argv[1:])
+        _run(sys.argv[1:], as_dcgmi)
         sys.stdout.flush()
     except (Failure, ClientError) as error:
         print(f"Error: {error}", file=sys.stderr)
@@ -63,10 +70,10 @@ def main() -> None:
         os._exit(Exit.GENERIC_ERROR)
 
 
-def _run(words: list[str]) -> None:
+def _run(words: list[str], as_dcgmi: bool) -> None:
     name = words[0] if words else "--help"
     if name in ("--version", "-v", "--vv"):
-        print(f"dcgmi_py  version: {__version__}")
+        print(dcgm_version("dcgmi") if as_dcgmi else f"dcgmi_py  version: {__version__}")
         return
     if name in ("--help", "-h"):
         lines = "".join(f"  {command:<12}{summary}\n" for command, summary in COMMANDS.items())
@@ -76,16 +83,17 @@ def _run(words: list[str]) -> None:
         raise Failure(Exit.BAD_PARAMETER, f"unknown subcommand {name!r}: start with one of {', '.join(COMMANDS)}")
 
     command = import_module(f"dcgmi_py.commands.{name}")
-    parser = Parser(prog=f"dcgmi_py {name}", description=COMMANDS[name], allow_abbrev=False)
+    example = f"example: {command.EXAMPLE}"
+    parser = Parser(prog=f"dcgmi_py {name}", description=COMMANDS[name], epilog=example, allow_abbrev=False)
     command.configure(parser)
     connection = parser.add_argument_group("connection")
-    connection.add_argument("--host", help="HOST[:PORT] or https://HOST[:PORT] (localhost:5555)")
+    connection.add_argument("--host", default=os.environ.get("DCGMI_HOST") or None, help=HOST_HELP)
     connection.add_argument("--token-file", metavar="FILE", help="for changes and secrets; or set $DCGMI_TOKEN")
     connection.add_argument("--ca-file", metavar="FILE", help="the CA of the engine's TLS certificate")
     arguments = parser.parse_args(words[1:])
 
     client = Client(
-        "localhost" if arguments.host is None else arguments.host,
+        _local_engine() if arguments.host is None else arguments.host,
         token=_token(arguments.token_file),
         ca_file=arguments.ca_file,
     )
@@ -94,6 +102,14 @@ def _run(words: list[str]) -> None:
         command.run(client, arguments)
     finally:
         note_simulation(client)
+
+
+def _local_engine() -> str:
+    """Its socket if it has one, where no other user can have taken its place."""
+    import socket
+
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
+        return "localhost" if probe.connect_ex(SOCKET) else f"unix://{SOCKET}"
 
 
 def _token(path: str | None) -> str | None:

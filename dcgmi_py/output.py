@@ -26,6 +26,12 @@ def note_simulation(client: Client) -> None:
         note("this engine's GPUs are simulated.")
 
 
+def note_leases(client: Client, wait_s: int) -> None:
+    for lease in client.leases() if wait_s else ():
+        held = f"multi-node diagnostic {lease['id']} of {lease['coordinator']}"
+        note(f"waiting up to {wait_s} s for {held}. `--wait 0` goes ahead at once.")
+
+
 def progress(text: str) -> None:
     """One line on a terminal, which the next replaces."""
     if sys.stderr.isatty():

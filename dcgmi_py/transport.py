@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import socket
 import ssl
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -24,8 +25,12 @@ STREAM_SILENCE_S = 15  # The engine says something every 5 s.
 class Transport:
     def __init__(self, address: str, token: str | None, ca_file: str | None, timeout_s: float) -> None:
         scheme, _, rest = address.rpartition("://")
-        if scheme not in ("", "tcp", "http", "https"):
-            raise ClientError(f"{scheme}:// is not supported: give HOST[:PORT], or https://HOST[:PORT] for TLS")
+        if scheme not in ("", "tcp", "http", "https", "unix"):
+            raise ClientError(f"{scheme}:// is not supported: give HOST[:PORT], https://HOST[:PORT] or unix://PATH")
+        self._socket_path: str | None = rest if scheme == "unix" else None
+        rest = "" if scheme == "unix" else rest
+        if self._socket_path == "":
+            raise ClientError("unix:// needs the socket's path")
         try:
             host, self._port = locations.split_address(rest.removesuffix("/"), locations.API_PORT)
         except ValueError as error:
@@ -37,18 +42,14 @@ class Transport:
         self.simulated: bool | None = None  # Known from the first answer on.
 
     def request(self, method: str, path: str, body: object = None, extra_s: float = 0, **query: object) -> Any:
-        token = None if method == "GET" else self._find_token()
+        # On a Unix socket the engine knows who calls, and lets a user make some changes without the token.
+        token = None if method == "GET" else self._token_if_any() if self._socket_path else self._find_token()
         with self._exchange(method, path, body, query, self._timeout_s + extra_s, token) as response:
             return json.loads(response.read() or "null")
 
     def read_secrets(self, path: str, is_required: bool = False) -> Any:
         """A read whose answer has more in it with the token."""
-        try:
-            token = self._find_token()
-        except Refused:
-            if is_required:
-                raise
-            token = None
+        token = self._find_token() if is_required else self._token_if_any()
         with self._exchange("GET", path, None, {}, self._timeout_s, token) as response:
             return json.loads(response.read())
 
@@ -64,7 +65,7 @@ class Transport:
 
     @property
     def _address(self) -> str:
-        return locations.join_address(self._host, self._port)
+        return self._socket_path or locations.join_address(self._host, self._port)
 
     @contextmanager
     def _exchange(
@@ -83,19 +84,24 @@ class Transport:
         content = None if body is None else json.dumps(body, default=list)
         connection = self._connection(min(CONNECT_S, timeout_s))
         try:
-            connection.connect()
+            if self._socket_path:
+                connection.sock = socket.socket(socket.AF_UNIX)
+                connection.sock.settimeout(connection.timeout)
+                connection.sock.connect(self._socket_path)
+            else:
+                connection.connect()
             connection.sock.settimeout(timeout_s)
             connection.request(method, path, content, headers | {"Content-Type": "application/json"})
             with connection.getresponse() as response:
                 self.simulated = response.getheader(locations.SIMULATED_HEADER) == "true"
-                if response.status == 401:
+                if response.status == 401 and token:
                     raise _unauthorized(f"{origin} is not this engine's token")
                 if response.status >= 300:
                     error = json.load(response)
                     raise Refused(response.status, error["code"], error["message"])
                 yield response
         except (OSError, HTTPException, ValueError, KeyError, TypeError) as error:
-            kind = NotRunning if isinstance(error, ConnectionRefusedError) else Unreachable
+            kind = NotRunning if isinstance(error, ConnectionRefusedError | FileNotFoundError) else Unreachable
             raise kind(self._explain(error)) from error
         finally:
             connection.close()
@@ -110,7 +116,7 @@ class Transport:
         return HTTPSConnection(self._host, self._port, timeout=timeout_s, context=context)
 
     def _explain(self, error: Exception) -> str:
-        if isinstance(error, ConnectionRefusedError):
+        if isinstance(error, ConnectionRefusedError | FileNotFoundError):
             return (
                 f"no engine is running at {self._address}: start one with `hostengine` "
                 "(`hostengine --simulate` needs no GPU), or name another with --host"
@@ -129,6 +135,12 @@ class Transport:
             f"what listens at {self._address} does not answer as a hostengine does: "
             "it may be DCGM, the metrics port, or an engine that needs https://"
         )
+
+    def _token_if_any(self) -> tuple[str, str] | None:
+        try:
+            return self._find_token()
+        except Refused:
+            return None
 
     def _find_token(self) -> tuple[str, str]:
         """The token, and where it is from."""

@@ -71,6 +71,8 @@ class Group(TypedDict):
     name: str
     entities: list[str]
     pending: list[str]
+    owner: NotRequired[int]  # The user who made it without the token, and when it is then removed.
+    expires: NotRequired[float]
 
 
 class Field(TypedDict):
@@ -226,7 +228,7 @@ class Conditions(TypedDict, total=False):
 class Action(TypedDict):
     """A webhook has a `url`, which is shown only with the token. A program has a `name`."""
 
-    type: Literal["webhook", "program"]
+    type: Literal["webhook", "program", "reset"]
     url: NotRequired[str | None]
     name: NotRequired[str]
 
@@ -308,6 +310,27 @@ class NvLinks(TypedDict):
     links: list[NvLink]
     reason: str | None
     errors: list[Reading]
+
+
+class Holder(TypedDict):
+    """What tells who it is can be null, for a caller that may not know. `command` has no arguments."""
+
+    pid: int
+    gpus: list[int]
+    devices: list[str]
+    command: str | None
+    user: str | None
+    unit: str | None
+    container: str | None
+    job: str | None
+
+
+class Holders(TypedDict):
+    """`blind_spot` says why some processes may be missing."""
+
+    processes: list[Holder]
+    modules: list[str]
+    blind_spot: str | None
 
 
 class Selection(TypedDict):

@@ -23,11 +23,11 @@ from hostengine.export import ExportError, counters
 from hostengine.export.page import Page
 from hostengine.hotplug.kmsg import KernelLog
 from hostengine.hotplug.sysfs import Sysfs
-from hostengine.modules import Modules
+from hostengine.modules import Commands, Modules
 from hostengine.options import Options, parse
 from hostengine.service import StartError
 from hostengine.service.logs import start_logging
-from hostengine.service.ports import MetricsPort, listen, load_tls
+from hostengine.service.ports import MetricsPort, listen, listen_locally, load_tls
 from hostengine.service.systemd import Systemd
 from hostengine.sim import machine
 from hostengine.store import StoreError
@@ -43,6 +43,9 @@ PYTHON = (sys.executable, "-P", "-m")  # -P keeps the working folder out of the 
 
 def main() -> None:
     options = parse()
+    if name := os.environ.pop("HOSTENGINE_NAME", None):  # For scripts that look for DCGM's process.
+        with suppress(OSError):
+            Path("/proc/self/comm").write_text(name)
     logs = start_logging(bool(options.simulate), options.log_as_json, options.debug)
     try:
         uvloop.run(_run(options))
@@ -60,6 +63,7 @@ async def _run(options: Options) -> None:
     tls = load_tls(options.tls_cert, options.tls_key) if options.tls_cert else None
     api_socket = listen(options.listen, "--listen")
     metrics = MetricsPort(listen(options.metrics_listen, "--metrics-listen"), export.web_config)
+    local_socket = listen_locally(options.socket) if options.socket else None
     token = claim(options.state_dir)
     _raise_file_limit()
     stopping = _on_stop_signal()
@@ -67,8 +71,10 @@ async def _run(options: Options) -> None:
         log.info("the built-in counters are used: give -f %s for dcgm-exporter's file", DCGM_COUNTERS)
 
     engine, root = _create_engine(options)
-    worker = ("hostengine.sim.worker", str(root)) if options.simulate else ("hostengine.worker",)
-    modules = Modules(engine, options.actions_dir, root, (*PYTHON, *worker))
+    commands = Commands((*PYTHON, "hostengine.worker"), (*PYTHON, "hostengine.hotplug.write"))
+    if options.simulate:
+        commands = Commands((*PYTHON, "hostengine.sim.worker", str(root)), (*PYTHON, "hostengine.sim.write"))
+    modules = Modules(engine, options.actions_dir, root, commands)
     modules.health.stand_by("--watch-health", options.watch_health)
     page, api = Page(engine, modules, export, chosen, root), create_app(engine, modules, token)
     headers = [(SIMULATED_HEADER.encode(), b"true")] if options.simulate else []
@@ -76,6 +82,8 @@ async def _run(options: Options) -> None:
         running = [tasks.create_task(engine.run()), tasks.create_task(systemd.reassure())]
         await engine.started()
         await serve(api, api_socket, headers, tls)
+        if local_socket:
+            await serve(api, local_socket, headers)
         await metrics.open(engine, page, headers)
         for source in page.sources:
             source.start()

@@ -3,7 +3,7 @@ from __future__ import annotations
 import argparse
 
 from dcgmi_py import Client
-from dcgmi_py.arguments import add_dcgmi_json, add_format, add_group, number, require, whole_number
+from dcgmi_py.arguments import add_dcgmi_json, add_format, add_group, comma_list, number, require, whole_number
 from dcgmi_py.exits import Exit, Failure, exiting_with
 from dcgmi_py.output import DIFFERS, counted, note, print_columns, print_json, print_tree, reason_text
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
     from dcgmi_py.types import Config
 
+EXAMPLE = "dcgmi_py config --set -P 400"
 COMPUTE_MODES = {"default": "Unrestricted", "prohibited": "Prohibited", "exclusive_process": "E. Process"}
 # Each row's setting, and which of a pair it shows. The engine has no setting for those with None.
 ROWS = {
@@ -35,6 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     action("--clear", action="store_true", help="forget the targets, and leave the GPUs as they are")
     add_group(parser)
     add = parser.add_argument
+    add("-i", "--gpus", metavar="GPUS", type=comma_list, help="with --set: these GPUs, in place of a group")
     add("-P", "--powerlimit", metavar="WATTS", type=number, help="for each GPU")
     add("-a", "--appclocks", metavar="MEM,SM", type=_pair, help="application clocks in MHz; 0,0 is the default")
     add("--lockclocks", metavar="MIN,MAX", type=_pair, help="hold the SM clock in this range of MHz; 0,0 frees it")
@@ -59,12 +61,19 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
     }
     settings: Any = {name: value for name, value in given.items() if value is not None}
     require(arguments.set == bool(settings), "--set needs a setting such as -P 400, and only --set takes one")
+    require(not arguments.gpus or (arguments.set and not arguments.group), "-i goes with --set, and not with -g")
     if arguments.clear:
         client.forget_config(arguments.group)
         print("The targets are forgotten. The GPUs keep their settings.")
         return
     with exiting_with(detached=Exit.NOT_CONFIGURED):
-        if arguments.set:
+        if arguments.gpus:
+            group = client.create_group("config -i", arguments.gpus)["id"]
+            try:
+                configs = client.set_config(group, settings)
+            finally:
+                client.delete_group(group)  # The targets are the GPUs' own, and stay.
+        elif arguments.set:
             configs = client.set_config(arguments.group, settings)
         else:
             configs = (client.group_config if arguments.get else client.enforce_config)(arguments.group)

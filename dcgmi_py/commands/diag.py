@@ -9,15 +9,17 @@ from contextlib import ExitStack
 from dcgmi_py import Client, ClientError, __version__
 from dcgmi_py.arguments import add_format, comma_list, require, whole_number
 from dcgmi_py.diagnostics import parameters, results
-from dcgmi_py.diagnostics.processes import catching_signals, own_engine
+from dcgmi_py.diagnostics.processes import own_engine
 from dcgmi_py.errors import NotRunning
 from dcgmi_py.exits import Exit, Failure
 from dcgmi_py.output import note, note_simulation, print_columns, print_json, progress, timestamp
+from dcgmi_py.signals import catching_signals
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from dcgmi_py import types
 
+EXAMPLE = "dcgmi_py diag -r 2 -i 0,1"
 SUITES = {"quick": 1, "short": 1, "medium": 2, "long": 3, "xlong": 4}
 POLL_S = 0.25
 # dcgmi's flags for its own logs and timers. The engine always samples twice a second, and keeps the report.

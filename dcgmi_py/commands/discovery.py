@@ -12,6 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from dcgmi_py.types import Gpu, Reading
 
+EXAMPLE = "dcgmi_py discovery -l"
 SECTIONS = {
     "a": {"Device Name": 50, "PCI Bus ID": 57, "UUID": 54, "Serial Number": 53, "InfoROM Version": 82, "VBIOS": 85},
     "p": {

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     Printer = Callable[[int, Round], None]
 
+EXAMPLE = "dcgmi_py dmon -e 150,155 -c 10"
 MIN_DELAY_MS, MAX_DELAY_MS = 10, 86_400_000
 ROUNDS_PER_HEADER = 14
 

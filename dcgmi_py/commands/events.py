@@ -11,6 +11,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from dcgmi_py.types import Event
 
+EXAMPLE = "dcgmi_py events -f --kind xid"
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument

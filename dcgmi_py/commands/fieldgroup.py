@@ -11,6 +11,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from dcgmi_py.types import FieldGroup
 
+EXAMPLE = "dcgmi_py fieldgroup -c heat -f 150,140"
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     action = parser.add_mutually_exclusive_group(required=True).add_argument

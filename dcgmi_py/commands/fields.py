@@ -11,6 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from dcgmi_py.types import Field, Reading, Row
 
+EXAMPLE = "dcgmi_py fields"
 CELL_WIDTH = 24
 
 

@@ -11,6 +11,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from dcgmi_py.types import Group
 
+EXAMPLE = "dcgmi_py group -c pair -a 0,1"
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     action = parser.add_mutually_exclusive_group(required=True).add_argument

@@ -12,6 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from dcgmi_py.types import Health, Incident
 
+EXAMPLE = "dcgmi_py health -c --fail-on failure"
 LETTERS = {
     "p": ["pcie"],
     "m": ["memory"],

@@ -14,6 +14,7 @@ from dcgmi_py.diagnostics.launch import command_line, launch, parse_hosts
 from dcgmi_py.exits import Exit, Failure, exit_for
 from dcgmi_py.output import Row, print_json
 
+EXAMPLE = "dcgmi_py mndiag --hostList 'node1;node2;node3'"
 TEST = "mnubergemm"
 
 Node = dict[str, Any]  # The host, its report and its trouble. Either of the last two may be None.
@@ -37,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(client: Client, arguments: argparse.Namespace) -> None:
-    require(arguments.host is None and not arguments.token_file, "mndiag takes --hostList and --node-token-file")
+    require(not arguments.token_file, "each node has its own token: give --node-token-file")
     hosts, token_file = parse_hosts(arguments.hostList), arguments.node_token_file
     order = {
         "coordinator": f"mndiag on {socket.gethostname()} (process {os.getpid()})",

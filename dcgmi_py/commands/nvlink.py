@@ -11,6 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from dcgmi_py.types import NvLinks
 
+EXAMPLE = "dcgmi_py nvlink -s"
 LETTERS = {"up": "U", "down": "D", "disabled": "X", "unknown": "?"}
 LINK_ERRORS = {
     "crc_flit": "CRC FLIT Error",

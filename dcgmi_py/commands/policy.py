@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
     from dcgmi_py.types import Action, Policy, Threshold
 
+EXAMPLE = "dcgmi_py policy --set 0,0 -T 85 -x"
+
 # Each has its flags, its operand if it is a limit, and its label.
 CONDITIONS = {
     "double_bit_ecc": ("-e", "--eccerrors", None, "Double-bit ECC errors"),
@@ -38,7 +40,7 @@ VALUE_LABELS = {
 
 def configure(parser: argparse.ArgumentParser) -> None:
     action = parser.add_mutually_exclusive_group(required=True).add_argument
-    action("--set", metavar="0,0", nargs="?", const="0,0", help="replace the group's policy; 0,0 is as in dcgmi")
+    action("--set", metavar="0,0", nargs="?", const="0,0", help="replace the group's policy; 1,0 also resets the GPU")
     action("--get", action="store_true", help="show the policy")
     action("--reg", action="store_true", help="print violations, their ends and their actions as they happen")
     action("--clear", action="store_true", help="remove the policy")
@@ -76,7 +78,7 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
             client.delete_policy(arguments.group)
             print("Policy successfully set.")
         else:
-            _require_no_reset(arguments.set)
+            actions += [{"type": "reset"}] if _wants_reset(arguments.set) else []
             require(conditions, "--set needs a condition, such as -T 85 or -x")
             policy = client.set_policy(arguments.group, conditions, actions, clear_after_s=arguments.clear_after)
             print(json.dumps(policy, indent=2) if arguments.format == "json" else "Policy successfully set.")
@@ -90,12 +92,11 @@ def _threshold(text: str) -> Threshold:
     return {"field": field, "above": limit} if match[2] == ">" else {"field": field, "below": limit}
 
 
-def _require_no_reset(text: str) -> None:
+def _wants_reset(text: str) -> bool:
     require(re.fullmatch("[01],[0-3]", text), f"--set takes ACTION,VALIDATION as in 0,0, not {text!r}")
-    if text != "0,0":
-        raise Failure(
-            Exit.NOT_SUPPORTED, "a reset or a validation cannot be an action: give 0,0, and --webhook or --program"
-        )
+    if not text.endswith("0"):
+        raise Failure(Exit.NOT_SUPPORTED, "a validation cannot be an action: give 0,0 or 1,0, and run `diag` yourself")
+    return text.startswith("1")
 
 
 def _note_unarmed(policy: Policy) -> None:
@@ -116,7 +117,12 @@ def _show(client: Client, policy: Policy, arguments: argparse.Namespace) -> None
     for each in given.get("thresholds", ()):
         limit = f"> {each['above']:.15g}" if each["below"] is None else f"< {each['below']:.15g}"
         conditions.append(f"{client.field(each['field'])['name']} {limit}")
-    actions = [f"{a['type'].title()} {a.get('name') or a.get('url') or '(needs the token)'}" for a in policy["actions"]]
+    actions = [
+        "Reset GPU"
+        if a["type"] == "reset"
+        else f"{a['type'].title()} {a.get('name') or a.get('url') or '(needs the token)'}"
+        for a in policy["actions"]
+    ]
     rows: list[Row] = [("Violation conditions", conditions or ["None"]), ("Isolation mode", ["Manual"])]
     rows += [("Action on violation", actions or ["None"]), ("Validation after action", ["None"])]
     rows += [("Validation failure action", ["None"])]

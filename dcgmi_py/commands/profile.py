@@ -7,6 +7,7 @@ from dcgmi_py.arguments import add_dcgmi_json, add_format, group_named, require
 from dcgmi_py.exits import Exit, Failure
 from dcgmi_py.output import print_columns, print_json, print_tree
 
+EXAMPLE = "dcgmi_py profile --list"
 COLUMNS = ("Group.Subgroup", "Field ID", "Field Tag")
 REASONS = {
     "no_gpm": "it has no GPM, which came with Hopper",

@@ -1,32 +1,43 @@
 import argparse
 
 from dcgmi_py import Client
-from dcgmi_py.arguments import add_format, require, whole_number
-from dcgmi_py.client import LEASE_WAIT_S
-from dcgmi_py.output import note, print_json
+from dcgmi_py.arguments import add_format, add_wait, require, whole_number
+from dcgmi_py.client import OPERATION_S
+from dcgmi_py.output import note_leases, print_json
+
+EXAMPLE = "dcgmi_py set --reset 3"
+OUTCOMES = {"unbind": "is unbound", "bind": "is bound", "reset": "is reset, and bound again"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--detach-driver", action="store_true", help="let go of the driver, until --attach-driver or a reboot")
     add("--attach-driver", action="store_true", help="load the installed driver, and find the GPUs again")
-    wait = f"for a multi-node diagnostic to end, before going ahead all the same (default {LEASE_WAIT_S})"
-    add("--wait", metavar="SECONDS", type=whole_number, default=LEASE_WAIT_S, help=wait)
+    add_wait(parser)
+    add("--unbind", metavar="GPU", help="take the card from the driver, if nothing holds it")
+    add("--bind", metavar="GPU", help="give the card to the driver, and wait until it reports")
+    add("--reset", metavar="GPU", help="unbind the card, reset it, and bind it again")
+    add("--timeout", metavar="SECONDS", type=whole_number, default=OPERATION_S, help="for those three (%(default)s)")
+    add("--force", action="store_true", help="unbind or reset although the engine cannot see every process")
     add("--forget-slot", metavar="BUS_ID", help="acknowledge that a PCI slot is empty on purpose")
     add("-j", "--json", action="store_true", help=argparse.SUPPRESS)  # dcgmi takes it, to no effect.
     add_format(parser)
 
 
 def run(client: Client, arguments: argparse.Namespace) -> None:
-    chosen = [arguments.detach_driver, arguments.attach_driver, arguments.forget_slot is not None]
-    require(sum(chosen) == 1, "give one of --detach-driver, --attach-driver and --forget-slot")
+    verbs = [verb for verb in OUTCOMES if getattr(arguments, verb) is not None]
+    chosen = arguments.detach_driver + arguments.attach_driver + (arguments.forget_slot is not None) + len(verbs)
+    require(chosen == 1, "give one of --detach-driver, --attach-driver, --unbind, --bind, --reset and --forget-slot")
+    for verb in verbs:
+        slot = getattr(client, verb)(getattr(arguments, verb), timeout_s=arguments.timeout, force=arguments.force)
+        card = "The card" if slot["id"] is None else f"GPU {slot['id']}"
+        print_json(slot) if arguments.format == "json" else print(f"{card} at {slot['pci_bus_id']} {OUTCOMES[verb]}.")
+        return
     if arguments.forget_slot is not None:
         client.forget_slot(arguments.forget_slot)
         print(f"Slot {arguments.forget_slot} is forgotten.")
         return
-    for lease in client.leases() if arguments.wait else ():
-        held = f"multi-node diagnostic {lease['id']} of {lease['coordinator']}"
-        note(f"waiting up to {arguments.wait} s for {held}. `--wait 0` goes ahead at once.")
+    note_leases(client, arguments.wait)
     driver = (client.detach_driver if arguments.detach_driver else client.attach_driver)(wait_s=arguments.wait)
     if arguments.format == "json":
         print_json(driver)

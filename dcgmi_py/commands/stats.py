@@ -12,6 +12,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from dcgmi_py.types import Figures, Job, JobEntry, JobGpu
 
+EXAMPLE = "dcgmi_py stats -s job42 -g 0"
+
 # Each has its label, and what its unit is divided by.
 GAUGES = {
     "power_w": ("Power Usage (Watts)", 1),

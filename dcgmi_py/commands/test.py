@@ -5,6 +5,8 @@ from dcgmi_py.arguments import add_format, number, require
 from dcgmi_py.exits import Exit, Failure
 from dcgmi_py.output import print_json, timestamp
 
+EXAMPLE = "dcgmi_py test --inject --gpuid 0 -f 150 -v 95"
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     action = parser.add_mutually_exclusive_group(required=True).add_argument

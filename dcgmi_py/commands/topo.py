@@ -12,6 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from dcgmi_py.types import GroupTopology, Peer, Topology
 
+EXAMPLE = "dcgmi_py topo -g 0"
 PATHS = {
     "board": "an on-board PCIe switch",
     "single": "a single PCIe switch",

@@ -11,11 +11,12 @@ from collections.abc import Sequence
 from typing import Any, TypedDict
 
 from dcgmi_py.arguments import require
-from dcgmi_py.diagnostics.processes import PYTHON, catching_signals, last_lines, running
+from dcgmi_py.diagnostics.processes import PYTHON, last_lines, running
 from dcgmi_py.diagnostics.rank import MARK
 from dcgmi_py.exits import Exit, Failure
 from dcgmi_py.locations import API_PORT
 from dcgmi_py.output import progress
+from dcgmi_py.signals import catching_signals
 
 MAX_HOSTS = 72
 LAUNCH_S = 120

@@ -21,20 +21,6 @@ PYTHON = (sys.executable, "-P", "-m")
 PR_SET_PDEATHSIG = 1
 END_S = 15
 START_S = 150  # The engine gives a slow driver less than this.
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-
-
-@contextmanager
-def catching_signals() -> Iterator[list[int]]:
-    """For a loop that has something to stop before it leaves."""
-    caught: list[int] = []
-    wanted = [number for number in SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # As under nohup.
-    before = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in wanted}
-    try:
-        yield caught
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 @contextmanager

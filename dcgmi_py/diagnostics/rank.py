@@ -14,8 +14,8 @@ from typing import Any
 
 from dcgmi_py import Client, ClientError, Refused, Unreachable, types
 from dcgmi_py.diagnostics.blame import blame
-from dcgmi_py.diagnostics.processes import catching_signals
 from dcgmi_py.locations import read_token
+from dcgmi_py.signals import catching_signals
 
 MARK = "mndiag:"  # Before each line for the coordinator. The launcher writes there too.
 STEP_S = 0.25

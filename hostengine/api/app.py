@@ -9,6 +9,7 @@ from starlette.types import ASGIApp
 from dcgmi_py import __version__, types
 from hostengine.api import (
     config,
+    devices,
     diagnostics,
     events,
     groups,
@@ -54,6 +55,7 @@ def create_app(engine: Engine, modules: Modules, token: str) -> ASGIApp:
         profiling,
         jobs,
         diagnostics,
+        devices,
     ):
         app.include_router(module.router, prefix="/v1")
 

@@ -1,6 +1,7 @@
 """Stands before every route: refuses a change without the token, and a body that is too large."""
 
 import hmac
+import re
 
 from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -11,7 +12,20 @@ from hostengine.core.errors import Code, Refusal
 
 TOKEN_REFUSAL = "hostengine.token_refusal"  # In each request's scope. None if it has the token.
 
+PEER = "uid"  # In place of the client's host, on the Unix socket. The uid is in place of its port.
+
+# What a local user may ask without the token. Each of these routes checks whose thing it is.
+_OWN = re.compile(
+    r"POST /v1/(groups|jobs|groups/\d+/entities|jobs/.+/stop)"
+    r"|DELETE /v1/(groups/\d+(/entities|/process-watch)?|jobs/.+)"
+    r"|PUT /v1/groups/\d+/process-watch"
+)
 _STATUS = {Code.INVALID: 422, Code.UNAUTHORIZED: 401, Code.NO_PERMISSION: 403, Code.TOO_LARGE: 413, Code.STORAGE: 507}
+
+
+def peer_of(scope: Scope) -> int | None:
+    client = scope.get("client")
+    return client[1] if client and client[0] == PEER else None
 
 
 def refusal_response(refusal: Refusal) -> JSONResponse:
@@ -30,7 +44,8 @@ class Guard:
             _require_small(int(headers.get(b"content-length", 0)))
             scope[TOKEN_REFUSAL] = self._refusal_of(headers.get(b"authorization", b""))
             if scope["method"] not in ("GET", "HEAD"):
-                if scope[TOKEN_REFUSAL]:
+                is_user = peer_of(scope) is not None and b"authorization" not in headers
+                if scope[TOKEN_REFUSAL] and not (is_user and _OWN.fullmatch(f"{scope['method']} {scope['path']}")):
                     raise Refusal(Code.UNAUTHORIZED, scope[TOKEN_REFUSAL])
                 receive = await _buffered(receive)
                 # `curl -d` calls JSON a form. The token, not this header, is what keeps web pages out.

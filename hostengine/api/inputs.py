@@ -7,7 +7,7 @@ from fastapi.security import HTTPBearer
 from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema
 from pydantic_core import core_schema
 
-from hostengine.api.guard import TOKEN_REFUSAL
+from hostengine.api.guard import TOKEN_REFUSAL, peer_of
 from hostengine.core import limits
 from hostengine.core.entities import find_gpu
 from hostengine.core.errors import Code, Refusal
@@ -30,6 +30,14 @@ async def _has_token(request: Request) -> bool:
     return not request.scope[TOKEN_REFUSAL]
 
 
+async def _peer(request: Request) -> int | None:
+    return peer_of(request.scope)
+
+
+async def _user(request: Request) -> int | None:
+    return peer_of(request.scope) if request.scope[TOKEN_REFUSAL] else None
+
+
 async def _require_token(request: Request) -> None:
     if request.scope[TOKEN_REFUSAL]:
         raise Refusal(Code.UNAUTHORIZED, request.scope[TOKEN_REFUSAL])
@@ -43,6 +51,8 @@ TheEngine = Annotated[Engine, Depends(_engine)]
 TheModules = Annotated[Modules, Depends(_modules)]
 TheGpu = Annotated[Gpu, Depends(_gpu)]
 HasToken = Annotated[bool, Depends(_has_token)]
+ThePeer = Annotated[int | None, Depends(_peer)]  # The uid that calls on the Unix socket.
+TheUser = Annotated[int | None, Depends(_user)]  # Likewise, but None with the token.
 
 # For the OpenAPI document alone: the guard checks the token of every change, so that no route can forget to.
 CHANGE: dict[str, Any] = {"dependencies": [Depends(HTTPBearer(auto_error=False))]}

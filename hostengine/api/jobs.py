@@ -5,7 +5,7 @@ import time
 from fastapi import APIRouter
 
 from dcgmi_py import types
-from hostengine.api.inputs import CHANGE, SECRET, Body, HasToken, TheEngine, TheModules
+from hostengine.api.inputs import CHANGE, SECRET, Body, HasToken, TheEngine, TheModules, TheUser
 from hostengine.core.definitions import ALL_GPUS
 from hostengine.modules import jobs
 
@@ -27,14 +27,14 @@ async def list_jobs(modules: TheModules) -> list[types.JobEntry]:
 
 
 @router.post("/jobs", status_code=201, **CHANGE)
-async def start_job(modules: TheModules, body: NewJob) -> types.JobEntry:
+async def start_job(modules: TheModules, user: TheUser, body: NewJob) -> types.JobEntry:
     """Records the GPUs that the group has now, whatever becomes of the group."""
-    return jobs.entry(await modules.jobs.start(body.id, body.group))
+    return jobs.entry(await modules.jobs.start(body.id, body.group, user))
 
 
 @router.post("/jobs/{job:path}/stop", **CHANGE)
-async def stop_job(modules: TheModules, job: str) -> types.JobEntry:
-    return jobs.entry(await modules.jobs.stop(job))
+async def stop_job(modules: TheModules, user: TheUser, job: str) -> types.JobEntry:
+    return jobs.entry(await modules.jobs.stop(job, user))
 
 
 @router.get("/jobs/{job:path}")
@@ -49,19 +49,21 @@ async def delete_jobs(engine: TheEngine, modules: TheModules) -> None:
 
 
 @router.delete("/jobs/{job:path}", status_code=204, **CHANGE)
-async def delete_job(engine: TheEngine, modules: TheModules, job: str) -> None:
-    await engine.change(lambda node: modules.jobs.remove(job))
+async def delete_job(engine: TheEngine, modules: TheModules, user: TheUser, job: str) -> None:
+    await engine.change(lambda node: modules.jobs.remove(job, user))
 
 
 @router.put("/groups/{group}/process-watch", status_code=204, **CHANGE)
-async def watch_processes(engine: TheEngine, modules: TheModules, group: int, body: NewProcessWatch) -> None:
+async def watch_processes(
+    engine: TheEngine, modules: TheModules, user: TheUser, group: int, body: NewProcessWatch
+) -> None:
     """From now on, each process on the group's GPUs gets a record. Jobs do not need this."""
-    await engine.change(lambda node: modules.jobs.watch_processes(group, body.interval_s))
+    await engine.change(lambda node: modules.jobs.watch_processes(group, body.interval_s, user))
 
 
 @router.delete("/groups/{group}/process-watch", status_code=204, **CHANGE)
-async def unwatch_processes(engine: TheEngine, modules: TheModules, group: int) -> None:
-    await engine.change(lambda node: modules.jobs.watch_processes(group, None))
+async def unwatch_processes(engine: TheEngine, modules: TheModules, user: TheUser, group: int) -> None:
+    await engine.change(lambda node: modules.jobs.watch_processes(group, None, user))
 
 
 @router.get("/processes/{pid}", **SECRET)

@@ -92,7 +92,7 @@ async def list_instances(engine: TheEngine) -> list[types.Instance]:
 
 @router.get("/slots")
 async def list_slots(engine: TheEngine) -> list[types.Slot]:
-    return [_slot_view(engine.node, bus_id) for bus_id in sorted(engine.node.definitions.slots)]
+    return [slot_view(engine.node, bus_id) for bus_id in sorted(engine.node.definitions.slots)]
 
 
 @router.delete("/slots/{pci_bus_id}", status_code=204, **CHANGE)
@@ -101,14 +101,14 @@ async def forget_slot(engine: TheEngine, pci_bus_id: str) -> None:
     await engine.change(lambda node: changes.forget_slot(node, pci_bus_id))
 
 
-def _slot_view(node: Node, bus_id: str) -> types.Slot:
+def slot_view(node: Node, bus_id: str) -> types.Slot:
     gpu = node.inventory.in_slot(bus_id)
     return types.Slot(
         pci_bus_id=bus_id,
         present=bus_id in node.host.cards,
         driver=node.host.cards.get(bus_id),
         id=gpu.id if gpu else None,
-        uuid=node.definitions.slots[bus_id],
+        uuid=node.definitions.slots.get(bus_id),
     )
 
 

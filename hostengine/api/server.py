@@ -4,6 +4,7 @@ import asyncio
 import re
 import socket
 import ssl
+import struct
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -13,6 +14,9 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
+from hostengine.api.guard import PEER
+
+CREDENTIALS = struct.Struct("iII")  # The kernel's word on a peer: its pid, uid and gid.
 CONNECTIONS = 512
 PATIENCE_S = 10  # For a whole request to arrive, and for a client to read on.
 HEAD_BYTES = 64 * 1024
@@ -35,6 +39,9 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        if (link := transport.get_extra_info("socket")).family == socket.AF_UNIX:
+            _, uid, _ = CREDENTIALS.unpack(link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size))
+            self.client = (PEER, uid)
         self._by_age[self] = None
         self._await_request()
         if len(self._by_age) > CONNECTIONS:
@@ -114,7 +121,9 @@ async def serve(
     )
     state = ServerState()
     state.default_headers = list(headers)
-    return await asyncio.get_running_loop().create_server(
+    loop = asyncio.get_running_loop()
+    create: Any = loop.create_unix_server if listener.family == socket.AF_UNIX else loop.create_server
+    server: asyncio.Server = await create(
         partial(
             Connection, {} if connections is None else connections, config=config, server_state=state, app_state={}
         ),
@@ -123,3 +132,4 @@ async def serve(
         ssl=tls,
         ssl_handshake_timeout=PATIENCE_S if tls else None,
     )
+    return server

@@ -2,11 +2,11 @@
 
 from typing import Annotated, Literal
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Query
 from pydantic import Field
 
 from dcgmi_py import types
-from hostengine.api.inputs import CHANGE, Body, TheEngine, TheGpu, TheModules
+from hostengine.api.inputs import CHANGE, Body, TheEngine, TheGpu, TheModules, split_list
 from hostengine.core import limits
 from hostengine.core.definitions import ALL_GPUS
 from hostengine.modules import topology
@@ -39,4 +39,20 @@ async def get_nvlinks(engine: TheEngine, gpu: TheGpu) -> types.NvLinks:
 @router.post("/selections", **CHANGE)
 async def select(engine: TheEngine, modules: TheModules, body: NewSelection) -> types.Selection:
     """Chooses among a group's whole GPUs that answer and have no health failure. It reserves nothing."""
-    return await topology.select(engine, body.group, body.count, body.by, modules.fitness)
+    return await topology.select(engine, topology.Wish(body.count, body.by, body.group), modules.fitness)
+
+
+@router.get("/selections")
+async def get_selection(
+    engine: TheEngine,
+    modules: TheModules,
+    count: Annotated[int | None, Query(ge=1, le=limits.LIST_LENGTH)] = None,
+    by: Literal["topology", "load"] = "topology",
+    group: int = ALL_GPUS,
+    entities: Annotated[list[str] | None, Query(description="Exactly these, in place of a count")] = None,
+    capability: Annotated[str | None, Query(pattern=r"^[0-9]{1,2}(\.[0-9]{1,2})?$", description="The lowest")] = None,
+    reserved: Annotated[list[str] | None, Query(description="UUIDs to leave out")] = None,
+) -> types.Selection:
+    """As the POST, with more selectors and no need of the token."""
+    wish = topology.Wish(count, by, group, split_list(entities), capability, split_list(reserved))
+    return await topology.select(engine, wish, modules.fitness)

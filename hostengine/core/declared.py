@@ -122,3 +122,4 @@ class Job:
     end: float | None = None
     pid: int | None = None  # Set if this is the record of one process.
     tallies: Mapping[str, Tally] = field(default_factory=dict)
+    owner: int | None = None  # The uid that made it without the token.

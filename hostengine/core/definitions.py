@@ -26,6 +26,8 @@ class Group:
     id: int
     name: str
     members: tuple[str, ...] = ()  # UUIDs. That of a MIG instance goes on with its place on the GPU.
+    owner: int | None = None  # The uid that made it without the token.
+    expires: float | None = None
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class Code(StrEnum):
     NO_ANSWER = auto()
     CONFIG_FAILED = auto()
     TOO_FEW_GPUS = auto()
+    OPERATION_FAILED = auto()
     NO_GPUS = auto()
     IN_USE = auto()
     STORAGE = auto()

@@ -50,6 +50,7 @@ class Supervisor:
         self.starts = 0
         self.failed_attaches = 0
         self.is_stuck = False  # A process outlives SIGKILL. It keeps its place, so no other is piled on it.
+        self.makes_way = False  # For a moment nothing may hold the driver, though no GPU detaches for that.
         self.library_error: str | None = None  # Why the library on disk fails, while the loaded one still works.
         self._test_library_at = inf
         self._notices = notices
@@ -94,6 +95,8 @@ class Supervisor:
         elif self.main in stuck:
             self._outcome = STUCK
             self._blame_driver(GpuState.HUNG, STUCK.reason)
+        elif self.makes_way:
+            self._stop_all(now)
         else:
             self._start_sessions(now)
         for session in self.sessions:

@@ -1,26 +1,45 @@
 """What is managed on top of the samples. The modules are peers: each is handed what it needs of another."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from hostengine.core.fields import Value
+from hostengine.core.inventory import Gpu
 from hostengine.engine import Engine
 from hostengine.modules.config import Config
+from hostengine.modules.devices import Holders, Operations
 from hostengine.modules.diagnostics import Diagnostics, Examiner
+from hostengine.modules.expiry import Expiry
 from hostengine.modules.health import Health
 from hostengine.modules.jobs import Jobs
 from hostengine.modules.policy import Actions, Policies
+from hostengine.modules.policy.reset import Resetter
 from hostengine.modules.topology import Fitness
 
 
+class Commands(NamedTuple):
+    """The processes that modules start."""
+
+    worker: Sequence[str]
+    sysfs_write: Sequence[str]
+
+
 class Modules:
-    def __init__(self, engine: Engine, actions_dir: Path, host_root: Path, worker_command: Sequence[str]) -> None:
+    def __init__(self, engine: Engine, actions_dir: Path, host_root: Path, commands: Commands) -> None:
         node = engine.node
         self.health = Health(node, engine.about.started)
-        self.actions = Actions(engine, actions_dir)
+        examiner = Examiner(Health.ALL_FIELDS, self.health.examine)
+        self.diagnostics = Diagnostics(engine, examiner, host_root, commands.worker)
+        self.holders = Holders(node, host_root)
+        self.operations = Operations(engine, self.holders, host_root, commands.sysfs_write, self.diagnostics.user_of)
+        self.actions = Actions(engine, actions_dir, Resetter(self.operations.obstacle, self.operations.perform))
         self.policies = Policies(node, self.actions.take)
         self.config = Config(engine)
         self.jobs = Jobs(engine, self.health.worst_by_system)
-        self.fitness = Fitness(Health.ALL_FIELDS, self.health.failures)
-        examiner = Examiner(Health.ALL_FIELDS, self.health.examine)
-        self.diagnostics = Diagnostics(engine, examiner, host_root, worker_command)
-        node.modules += [self.health, self.policies, self.config, self.jobs, self.diagnostics]
+        self.fitness = Fitness(Health.ALL_FIELDS, self._faults)
+        node.modules += [self.health, self.policies, self.config, self.jobs, self.diagnostics, Expiry(node)]
+
+    def _faults(self, gpu: Gpu, values: Mapping[int, Value]) -> list[str]:
+        user = self.diagnostics.user_of(gpu)
+        return self.health.failures(gpu, values) + [f"it is in use by {user}"] * bool(user)

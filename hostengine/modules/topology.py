@@ -24,6 +24,7 @@ EXHAUSTIVE_SETS = 20_000
 
 Values = Mapping[int, Value]
 Pair = tuple[int, int]  # Of ids, the lower first.
+CAPABILITY = named("CUDA_COMPUTE_CAPABILITY")
 
 
 class Fitness(NamedTuple):
@@ -31,6 +32,15 @@ class Fitness(NamedTuple):
 
     fields: tuple[int, ...]
     faults: Callable[[Gpu, Values], list[str]]
+
+
+class Wish(NamedTuple):
+    size: int | None
+    by: str
+    group: int
+    entities: Sequence[str] = ()  # Exactly these, in place of a count.
+    capability: str | None = None  # The lowest, as in 8.0.
+    reserved: Sequence[str] = ()  # UUIDs.
 
 
 async def of_gpu(engine: Engine, gpu: Gpu) -> types.Topology:
@@ -94,22 +104,41 @@ async def nvlinks(engine: Engine, gpu: Gpu) -> types.NvLinks:
     )
 
 
-async def select(engine: Engine, group: int, count: int, by: str, fitness: Fitness) -> types.Selection:
-    node = engine.node
-    survey = await _survey(engine, node.members(group), [MIG, UTILISATION, FREE, PROCESSES.id, *fitness.fields])
-    excluded = {}
-    for gpu in node.inventory.gpus.values() if not group else node.members(group):
-        if gpu.state is not GpuState.OK or gpu not in survey:
-            excluded[gpu] = "it does not answer" if gpu.state is GpuState.OK else f"it is {gpu.state}"
-        elif faults := fitness.faults(gpu, survey[gpu]) or ["it is divided by MIG"] * (survey[gpu][MIG] == 1):
-            excluded[gpu] = faults[0]
-    fit = {gpu: values for gpu, values in survey.items() if gpu not in excluded}
+async def select(engine: Engine, wish: Wish, fitness: Fitness) -> types.Selection:
+    node, by = engine.node, wish.by
+    if (wish.size is None) != bool(wish.entities) or (wish.entities and wish.group):
+        raise Refusal(Code.INVALID, "give either a count, with a group if need be, or entities")
+    pool = node.find(wish.entities) or (node.members(wish.group) if wish.group else [*node.inventory.gpus.values()])
+    if len(candidates := [gpu for gpu in pool if isinstance(gpu, Gpu)]) < len(pool):
+        raise Refusal(Code.NOT_SUPPORTED, "only whole GPUs can be chosen")
+    fields = [MIG, UTILISATION, FREE, CAPABILITY, PROCESSES.id, *fitness.fields]
+    survey = await _survey(engine, [gpu for gpu in candidates if gpu.is_attached], fields)
+    excluded = {gpu: why for gpu in candidates if (why := _objection(gpu, survey.get(gpu), wish, fitness))}
+    fit, count = {gpu: survey[gpu] for gpu in candidates if gpu not in excluded}, wish.size or len(candidates) or 1
     if len(fit) < count:
         reasons = "".join(f". GPU {gpu.id}: {reason}" for gpu, reason in excluded.items())
+        reasons += (
+            f". The driver is {status.state}: {status.reason}" if (status := node.supervisor.status).reason else ""
+        )
         raise Refusal(Code.TOO_FEW_GPUS, f"{count} GPUs are wanted, and {len(fit)} can be chosen{reasons}")
+    if wish.entities:
+        return types.Selection(gpus=[gpu.id for gpu in fit])
     if by == "load":
         return types.Selection(gpus=[gpu.id for gpu in sorted(fit, key=lambda gpu: _load(fit[gpu]))[:count]])
     return types.Selection(gpus=await asyncio.to_thread(closest, [gpu.id for gpu in fit], count, closeness_of(fit)))
+
+
+def _objection(gpu: Gpu, values: Values | None, wish: Wish, fitness: Fitness) -> str | None:
+    if gpu.state is not GpuState.OK or not values:
+        return "it does not answer" if gpu.state is GpuState.OK else f"it is {gpu.state}"
+    if wish.capability:
+        major, _, minor = wish.capability.partition(".")
+        if isinstance(own := values[CAPABILITY], str):
+            return f"its compute capability is unknown ({own})"
+        if (has := divmod(int(own), 2**16)) < (int(major), int(minor or 0)):
+            return f"its compute capability is {has[0]}.{has[1]}"
+    others = ["it is divided by MIG"] * (values[MIG] == 1) + ["it is reserved"] * (gpu.uuid in wish.reserved)
+    return next(iter(fitness.faults(gpu, values) + others), None)
 
 
 def closeness_of(survey: Mapping[Gpu, Values]) -> dict[Pair, int]:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from dcgmi_py import __version__
-from dcgmi_py.locations import API_PORT, default_state_dir, is_loopback, join_address
+from dcgmi_py.locations import API_PORT, SOCKET, default_state_dir, is_loopback, join_address
 from hostengine.export.settings import Settings
 from hostengine.options import exporter, values
 from hostengine.options.values import LOOPBACK, Address
@@ -21,6 +21,7 @@ ACTIONS_DIR = "/etc/hostengine/actions"
 class Options:
     listen: Address
     metrics_listen: Address
+    socket: Path | None
     state_dir: Path
     host_root: Path
     actions_dir: Path
@@ -57,6 +58,7 @@ def parse(arguments: Sequence[str] | None = None) -> Options:
     return Options(
         listen=given.listen,
         metrics_listen=metrics_listen,
+        socket=Path(given.socket).absolute() if given.socket else None,
         state_dir=Path(given.state_dir or default_state_dir(bool(given.simulate))).absolute(),
         host_root=host_root,
         actions_dir=Path(given.actions_dir).absolute(),
@@ -88,6 +90,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="HOST:PORT",
         help=f"the REST API's address (default {LOOPBACK}:{API_PORT})",
     )
+    add("--socket", metavar="PATH", help=f"also serve the API on this Unix socket; dcgmi_py looks for {SOCKET}")
     add("--state-dir", metavar="DIR", help="for the token and the database (default /var/lib/hostengine for root)")
     add("--host-root", metavar="DIR", help="where the host's sys/, proc/ and dev/ are (default /)")
     add("--actions-dir", metavar="DIR", default=ACTIONS_DIR, help=f"programs that policies may run ({ACTIONS_DIR})")

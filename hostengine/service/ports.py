@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import logging
+import os
 import socket
 import ssl
 from collections.abc import Sequence
@@ -80,6 +81,28 @@ def listen(address: Address, flag: str) -> socket.socket:
         }
         cause = causes.get(getattr(error, "errno", 0), error)
         raise StartError(f"cannot listen on {join_address(host, port)}: {cause}") from None
+
+
+def listen_locally(path: Path) -> socket.socket:
+    """Open to every local user, as the port is. Only a socket that nothing listens on is replaced."""
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        if not path.parent.exists():
+            path.parent.mkdir()
+            path.parent.chmod(0o755)
+        with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
+            if path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED:
+                path.unlink()
+        mask = os.umask(0o111)  # A chmod afterwards would follow a link that was put in its place.
+        try:
+            listener.bind(str(path))
+        finally:
+            os.umask(mask)
+        listener.listen()
+    except OSError as error:
+        cause = "another engine or another file is there" if error.errno == errno.EADDRINUSE else error
+        raise StartError(f"cannot listen on --socket {path}: {cause}") from None
+    return listener
 
 
 def load_tls(certificate: str, key: str | None) -> ssl.SSLContext:

@@ -269,6 +269,11 @@ class Machine:
 
     def _list_process(self, slot: int, is_running: bool, is_heavy: bool = False) -> None:
         with self._changing() as world:
+            for entry in (self.root / "proc").iterdir():
+                if not entry.exists():  # Its process has ended.
+                    entry.unlink()
+            if not (entry := self.root / f"proc/{os.getpid()}").exists():
+                entry.symlink_to(f"/proc/{os.getpid()}")
             for card in (card for card in world.cards if card.slot == slot):
                 others = [pid for pid in card.pids if pid != os.getpid() and os.path.exists(f"/proc/{pid}")]
                 card.pids = others + [os.getpid()] * is_running

@@ -61,7 +61,7 @@ def test_a_refused_policy_leaves_the_old_one(server):
         server.client.set_policy(0, {"max_power_w": 1}, [{"type": "webhook", "name": "a"}])
     with refused(422, "invalid", "max_temp"):
         server.client.set_policy(0, {"max_temp": 1, "xid": True})
-    assert "reset" in server.cli("policy", "--set", "1,0", "-x", exits=250).stderr
+    assert "validation" in server.cli("policy", "--set", "1,2", "-x", exits=250).stderr
     assert server.client.policy() == old
     server.cli("policy", "--clear")
     assert server.client.policy()["conditions"] == {}

@@ -62,6 +62,12 @@ class Diagnostics(Module):
             raise Refusal(Code.UNKNOWN_LEASE, f"there is no lease {number}: it is over, or never was")
         return self.leases[number]
 
+    def user_of(self, gpu: Gpu) -> str | None:
+        """The load that is on a GPU, or the lease that has the whole node."""
+        loads = (f"diagnostic {n}" for n, run in self.running.items() if run.plan.has_load and gpu in run.gpus)
+        stuck = ("a diagnostic's worker" for worker in self._shop.workers if gpu in worker.gpus)
+        return self.asks_to_wait() or next(loads, None) or next(stuck, None)
+
     async def start(self, request: Request, entities: Names | None, group: int | None) -> types.Diagnostic:
         run = await self._admit(Plan(request), entities, group)
         self._engine.spawn(self._conduct(run, run.perform))

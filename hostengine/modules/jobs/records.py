@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from hostengine.core import changes, limits
+from hostengine.core import changes, limits, owners
 from hostengine.core.declared import Job, Tally
 from hostengine.core.definitions import Definitions, without
 from hostengine.core.errors import Code, Refusal, quoted, require_range
@@ -54,47 +54,52 @@ class Jobs(Module):
         advice = "`dcgmi_py stats -e` must come before it starts, and it must last for an interval"
         return self._find(f"{PROCESS}{pid}", f"there is no record of process {pid}: {advice}")
 
-    async def start(self, name: str, group: int) -> Job:
+    async def start(self, name: str, group: int, user: int | None = None) -> Job:
         if not name.strip() or not name.isprintable() or len(name) > limits.JOB_NAME_LENGTH:
             raise Refusal(Code.INVALID, f"a job's id must be 1 to {limits.JOB_NAME_LENGTH} printable characters")
 
         def add(node: Node) -> Definitions:
             old, now = node.definitions, time.monotonic() + node.clock_offset
-            if JOB + name in old.jobs:
+            # A user who takes the next job's id must not make the administrator's prolog fail.
+            if (taken := old.jobs.get(JOB + name)) and (user is not None or taken.owner is None):
                 raise Refusal(Code.DUPLICATE, f"the job id {quoted(name)} is in use: remove that job, or give another")
             if sum(job.end is None for job in self.all) >= limits.RUNNING_JOBS:
                 raise Refusal(Code.LIMIT, f"the limit of {limits.RUNNING_JOBS} running jobs is reached: stop one first")
             tallies = {gpu.uuid: Tally(now) for gpu in changes.attached_gpus(node, group) if gpu.uuid}
             if not tallies:
                 raise Refusal(Code.NO_ANSWER, f"no GPU of group {group} can be opened")
-            jobs = {**old.jobs, JOB + name: Job(name, group, now, tallies=tallies)}
-            return replace(old, jobs=_trimmed(jobs, JOB, limits.JOBS))
+            jobs = {**old.jobs, JOB + name: Job(name, group, now, tallies=tallies, owner=user)}
+            return replace(old, jobs=_trimmed(owners.fit_jobs(replace(old, jobs=jobs), user).jobs, JOB, limits.JOBS))
 
         job = (await self._engine.change(add)).jobs[JOB + name]
         await self._read_now(job)
         return job
 
-    async def stop(self, name: str) -> Job:
+    async def stop(self, name: str, user: int | None = None) -> Job:
         """Stopping again changes nothing."""
 
         def end(node: Node) -> Definitions:
-            if (job := self.job(name)).end is not None:
+            owners.require_own(user, job := self.job(name))
+            if job.end is not None:
                 return node.definitions
             ended = replace(job, end=max(job.start, time.monotonic() + node.clock_offset))
             return replace(node.definitions, jobs={**node.definitions.jobs, JOB + name: ended})
 
-        if (job := self.job(name)).end is None:
+        owners.require_own(user, job := self.job(name))
+        if job.end is None:
             await self._read_now(job)
         return (await self._engine.change(end)).jobs[JOB + name]
 
-    def remove(self, name: str | None) -> Definitions:
+    def remove(self, name: str | None, user: int | None = None) -> Definitions:
         """With no name, every job."""
         gone = self.all if name is None else [self.job(name)]
+        for job in gone:
+            owners.require_own(user, job)
         return replace(self._node.definitions, jobs=without(self._node.definitions.jobs, *(JOB + j.name for j in gone)))
 
-    def watch_processes(self, group: int, interval_s: float | None) -> Definitions:
+    def watch_processes(self, group: int, interval_s: float | None, user: int | None = None) -> Definitions:
         old = self._node.definitions
-        old.group(group)
+        owners.require_own(user, old.group(group))
         if interval_s is None:
             return replace(old, process_watches=without(old.process_watches, group))
         require_range("interval_s", interval_s, 1, 3600)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -10,7 +11,7 @@ from hostengine.core.declared import Action, Policy
 from hostengine.core.errors import Code, Refusal
 from hostengine.core.states import Notice
 from hostengine.engine import Engine
-from hostengine.modules.policy import program, webhook
+from hostengine.modules.policy import program, reset, webhook
 from hostengine.modules.policy.failure import ActionFailed
 
 AT_ONCE = 8
@@ -19,9 +20,9 @@ VET_S = 5
 
 
 class Actions:
-    def __init__(self, engine: Engine, folder: Path) -> None:
+    def __init__(self, engine: Engine, folder: Path, resetter: reset.Resetter) -> None:
         self.outcomes: Counter[tuple[str, str]] = Counter()  # By type.
-        self._engine, self._folder = engine, folder
+        self._engine, self._folder, self._resetter = engine, folder, resetter
         self._places = asyncio.Semaphore(AT_ONCE)
         self._turns: WeakValueDictionary[Action, asyncio.Lock] = WeakValueDictionary()
         self._waiting: Counter[Action] = Counter()
@@ -33,18 +34,20 @@ class Actions:
                 async with asyncio.timeout(VET_S):
                     if action.type == "program":
                         await asyncio.to_thread(program.find, self._folder, action.target)
-                    else:
+                    elif action.type == "webhook":
                         await webhook.vet(action.target)
+                    elif obstacle := await asyncio.to_thread(self._resetter.obstacle):
+                        raise ActionFailed(obstacle)
             except (ActionFailed, TimeoutError) as error:
                 cause = str(error) or f"it could not be checked in {VET_S} s"
                 raise Refusal(Code.INVALID, f"the {action.type} cannot work: {cause}") from None
 
     def take(self, policy: Policy, notice: Notice) -> None:
-        """A webhook also hears that a violation has cleared. A program, which may drain the node, does not."""
+        """A webhook also hears that a violation has cleared. A program or a reset, which act on it, do not."""
         about = self._engine.about
         event = notice._asdict() | {"time": time.time(), "hostname": about.hostname, "simulated": about.simulated}
         for action in policy.actions:
-            if action.type == "program" and notice.kind != "policy_violation":
+            if action.type != "webhook" and notice.kind != "policy_violation":
                 continue
             if self._waiting[action] >= WAITING:
                 self._report(action, notice, "dropped", f"{WAITING} are already waiting")
@@ -54,11 +57,11 @@ class Actions:
 
     async def _run(self, action: Action, notice: Notice, event: dict[str, object]) -> None:
         try:
-            async with self._turns.setdefault(action, asyncio.Lock()), self._places:  # Each hears events in order.
-                if action.type == "program":
-                    detail = await program.run(self._folder, action.target, event)
-                else:
-                    detail = await webhook.post(action.target, event)
+            if action.type == "reset":  # It takes no turn, so that a busy GPU keeps no idle one waiting.
+                waits = partial(self._report, action, notice, "waits")
+                detail = await reset.run(self._engine, self._resetter, notice, waits)
+            else:
+                detail = await self._deliver(action, event)
             self._report(action, notice, "succeeded", detail)
         except ActionFailed as error:
             self._report(action, notice, "failed", str(error))
@@ -68,10 +71,16 @@ class Actions:
         finally:
             self._waiting -= Counter([action])
 
+    async def _deliver(self, action: Action, event: dict[str, object]) -> str:
+        async with self._turns.setdefault(action, asyncio.Lock()), self._places:  # Each hears events in order.
+            if action.type == "program":
+                return await program.run(self._folder, action.target, event)
+            return await webhook.post(action.target, event)
+
     def _report(self, action: Action, cause: Notice, outcome: str, detail: str) -> None:
         self.outcomes[action.type, outcome] += 1
         name = action.target if action.type == "program" else None  # A URL is a secret.
-        what = f"program {name}" if name else "webhook"
+        what = f"program {name}" if name else action.type
         data = {key: cause.data[key] for key in ("group", "condition", "injected")}
         data |= {"type": action.type, "program": name, "event": cause.kind, "outcome": outcome, "detail": detail}
         message = f"the {what} for a {cause.kind} of group {cause.data['group']} {outcome}: {detail}"

@@ -68,12 +68,7 @@ def view(node: Node, group: int, now: float, with_secrets: bool) -> types.Policy
         group=group,
         gpus=[gpu.id for gpu in gpus],
         conditions=cast(types.Conditions, shown),
-        actions=[
-            types.Action(type="program", name=action.target)
-            if action.type == "program"
-            else types.Action(type="webhook", url=action.target if with_secrets else None)
-            for action in (policy.actions if policy else ())
-        ],
+        actions=[_action_view(action, with_secrets) for action in (policy.actions if policy else ())],
         clear_after_s=policy.clear_after_s if policy else None,
         unarmed=unarmed,
     )
@@ -99,7 +94,17 @@ def _conditions(given: types.Conditions) -> Iterator[Condition]:
         yield Condition(THRESHOLD, (field.id,), above, below)
 
 
+def _action_view(action: Action, with_secrets: bool) -> types.Action:
+    if action.type == "webhook":
+        return types.Action(type="webhook", url=action.target if with_secrets else None)
+    return types.Action(type="program", name=action.target) if action.type == "program" else types.Action(type="reset")
+
+
 def _action(given: types.Action) -> Action:
+    if given["type"] == "reset":
+        if len(given) > 1:
+            raise Refusal(Code.INVALID, "a reset action takes nothing else")
+        return Action("reset", "")
     key = {"webhook": "url", "program": "name"}[given["type"]]
     if given.keys() != {"type", key} or not (target := given.get(key)):
         raise Refusal(Code.INVALID, f"a {given['type']} action takes a {key} that is not empty, and nothing else")

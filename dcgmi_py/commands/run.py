@@ -1,0 +1,51 @@
+import argparse
+import os
+import signal
+import socket
+import sys
+
+from dcgmi_py import Client, Refused, Unreachable
+from dcgmi_py.arguments import add_command, command_of
+from dcgmi_py.choosing import add_selectors, choose, reserve
+from dcgmi_py.exits import Exit, Failure, not_started
+from dcgmi_py.output import note, note_simulation
+
+EXAMPLE = "dcgmi_py run -n 2 -- python train.py"
+TRIES = 64  # Each that is lost is one that a rival has won.
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_selectors(parser)
+    parser.add_argument("--optional", action="store_true", help="run with no GPU if too few can be had")
+    add_command(parser)
+
+
+def run(client: Client, arguments: argparse.Namespace) -> None:
+    command, held, uuids = command_of(arguments), list[socket.socket](), ""
+    try:
+        held, uuids = _take(client, arguments)
+    except (Refused, Unreachable) as error:
+        if not arguments.optional or getattr(error, "code", "too_few_gpus") != "too_few_gpus":
+            raise
+        note(f"running without a GPU: {error}")
+    if uuids and os.environ.get("CUDA_VISIBLE_DEVICES", uuids) != uuids:
+        note("the inherited CUDA_VISIBLE_DEVICES is replaced. In a scheduler's job, keep to its GPUs with -i.")
+    note_simulation(client)
+    sys.stderr.flush()
+    # The command takes this process's place, and the reservations with it.
+    for each in held:
+        each.set_inheritable(True)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that would be inherited.
+        signal.signal(number, signal.SIG_DFL)
+    pins = {"CUDA_VISIBLE_DEVICES": uuids, "NVIDIA_VISIBLE_DEVICES": uuids or "none"}
+    try:
+        os.execvpe(command[0], command, os.environ | pins)
+    except OSError as error:
+        raise not_started(command[0], error) from None
+
+
+def _take(client: Client, arguments: argparse.Namespace) -> tuple[list[socket.socket], str]:
+    for _ in range(TRIES):
+        if held := reserve(gpus := choose(client, arguments)):
+            return held, ",".join(str(gpu["uuid"]) for gpu in gpus)
+    raise Failure(Exit.IN_USE, "other commands keep taking the GPUs that were chosen")

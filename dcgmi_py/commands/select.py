@@ -1,0 +1,39 @@
+import argparse
+import json
+
+from dcgmi_py import Client
+from dcgmi_py.arguments import add_format
+from dcgmi_py.choosing import add_selectors, choose
+from dcgmi_py.output import print_json
+
+EXAMPLE = "dcgmi_py select -n 2 --capability 8.0 --format env"
+COMPOSE = """\
+deploy:
+  resources:
+    reservations:
+      devices:
+        - driver: nvidia
+          device_ids: {}
+          capabilities: [gpu]"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_selectors(parser)
+    add_format(parser, "env", "docker", "cdi", "compose")
+
+
+def run(client: Client, arguments: argparse.Namespace) -> None:
+    gpus = choose(client, arguments)
+    if arguments.format == "json":
+        print_json(gpus)
+        return
+    uuids = [str(gpu["uuid"]) for gpu in gpus]
+    forms = {
+        "text": "\n".join(f"GPU {gpu['id']}  {gpu['uuid']}  {gpu['name']}" for gpu in gpus),
+        "env": f"CUDA_VISIBLE_DEVICES={','.join(uuids)}",
+        # Docker reads the value as CSV, so a list needs these quotes. They reach it as they are from `$(...)`.
+        "docker": f'--gpus "device={",".join(uuids)}"',
+        "cdi": "\n".join(f"nvidia.com/gpu={uuid}" for uuid in uuids),
+        "compose": COMPOSE.format(json.dumps(uuids)),
+    }
+    print(forms[arguments.format])

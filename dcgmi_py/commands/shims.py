@@ -1,0 +1,75 @@
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from dcgmi_py import Client
+from dcgmi_py.exits import Exit, Failure
+
+EXAMPLE = "dcgmi_py shims --install"
+MARK = "# Made by `dcgmi_py shims`."
+# Each is a Python script and no wrapper, so that its process has its name.
+PROGRAMS = {
+    "dcgmi": "from dcgmi_py.main import main\n\nmain(as_dcgmi=True)\n",
+    "nv-hostengine": "from hostengine.nv_hostengine import main\n\nmain()\n",
+}
+UNIT, ALIAS = "hostengine.service", "nvidia-dcgm.service"
+UNIT_FOLDERS = ("etc/systemd/system", "run/systemd/system", "usr/lib/systemd/system", "lib/systemd/system")
+PROGRAM_FOLDERS = ("usr/local/bin", "usr/local/sbin", "usr/bin", "usr/sbin", "bin", "sbin")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    action = parser.add_mutually_exclusive_group(required=True).add_argument
+    action("--install", action="store_true", help=f"add dcgmi, nv-hostengine and {ALIAS}, unless DCGM is there")
+    action("--remove", action="store_true", help="remove what --install made, and nothing else")
+    parser.add_argument("--root", metavar="DIR", type=Path, default=Path("/"), help="for building an image")
+
+
+def run(client: Client, arguments: argparse.Namespace) -> None:
+    root, units = arguments.root, arguments.root / UNIT_FOLDERS[0]
+    files = {
+        root / PROGRAM_FOLDERS[0] / name: f"#!{sys.executable} -P\n{MARK}\n{code}" for name, code in PROGRAMS.items()
+    }
+    files[units / f"{UNIT}.d/dcgm-name.conf"] = f"{MARK}\n[Service]\nEnvironment=HOSTENGINE_NAME=nv-hostengine\n"
+    try:
+        if arguments.remove:
+            for path in filter(_is_ours, [*files, units / ALIAS]):
+                path.unlink()
+                print(f"Removed {path}.")
+        else:
+            _install(root, files)
+    except OSError as error:
+        advice = ": run this as root" * isinstance(error, PermissionError)
+        raise Failure(Exit.REQUIRES_ROOT if advice else Exit.GENERIC_ERROR, f"{error}{advice}") from None
+    print("Run `systemctl daemon-reload`, and restart the service, if you use it.")
+
+
+def _install(root: Path, files: dict[Path, str]) -> None:
+    if any(character.isspace() for character in sys.executable):
+        raise Failure(Exit.NOT_SUPPORTED, f"a script cannot start {sys.executable!r}, as its path has a space")
+    folders = [root / folder for folder in PROGRAM_FOLDERS] + [*map(Path, os.get_exec_path())] * (root == Path("/"))
+    taken = [folder / name for folder in folders for name in PROGRAMS] + [root / f / ALIAS for f in UNIT_FOLDERS]
+    if others := [path for path in (*taken, *files) if os.path.lexists(path) and not _is_ours(path)]:
+        raise Failure(
+            Exit.IN_USE, f"{others[0]} is not one of these shims, so nothing was installed: remove DCGM first"
+        )
+    for path, text in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        path.chmod(0o755 if text.startswith("#!") else 0o644)
+        print(f"Installed {path}.")
+    if not (folder := next((folder for folder in UNIT_FOLDERS if (root / folder / UNIT).exists()), None)):
+        print(f"There is no {UNIT}, so {ALIAS} was not made. Install that unit, and run this again.")
+        return
+    (alias := root / UNIT_FOLDERS[0] / ALIAS).unlink(missing_ok=True)
+    alias.symlink_to(f"/{folder}/{UNIT}")
+    print(f"Installed {alias}.")
+
+
+def _is_ours(path: Path) -> bool:
+    if path.name == ALIAS:
+        return path.is_symlink() and path.readlink().name == UNIT
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return MARK.encode() in file.read(4096)

@@ -1,0 +1,125 @@
+"""Finds who has the driver's device files open. Any of this can block, so it runs off the loop."""
+
+import os
+import pwd
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from hostengine.core.host import parse_bus_id
+
+NVIDIA_MAJOR, CONTROL_MINOR, MODESET_MINOR = 195, 255, 254
+FIRST_PID_NAMESPACE = "pid:[4026531836]"
+
+_UNIT = re.compile(r"/([^/]+\.(?:service|scope))(?=/|$)", re.MULTILINE)
+_CONTAINER = re.compile(r"[-/]([0-9a-f]{64})(?:\.scope)?(?=/|$)", re.MULTILINE)
+_JOB = re.compile(r"/job_([0-9]+)(?=/|$)", re.MULTILINE)
+
+
+class Process(NamedTuple):
+    pid: int
+    uid: int
+    user: str
+    command: str  # The program's name. Its arguments may hold secrets, and are never read.
+    unit: str | None
+    container: str | None
+    job: str | None
+    devices: list[str]
+    bus_ids: list[str]
+
+
+class Census(NamedTuple):
+    processes: list[Process]
+    modules: list[str]  # That depend on nvidia.
+    blind_spot: str | None
+
+
+def take_census(root: Path, minors: Mapping[int, str]) -> Census:
+    """`minors` has the cards whose numbers are known. The engine and its driver processes are left out."""
+    proc, cards = root / "proc", _cards_by_node(root, minors)
+    pattern = re.compile(rf"(?:{re.escape(str(root.resolve()))})?/dev/(nvidia\S*|dri/\S+)")
+    own = int(os.readlink(proc / "self")) if (proc / "self").is_symlink() else os.getpid()
+    processes, hidden = [], 0
+    for pid in sorted(int(name) for name in _names(proc) if name.isdecimal()):
+        try:
+            opened = set(_nodes(proc / str(pid), pattern))
+            nodes = sorted(node for node in opened if node in cards or not node.startswith("dri/"))
+            if nodes and (process := _describe(proc / str(pid), own, nodes, cards)):
+                processes.append(process)
+        except PermissionError:
+            hidden += 1
+        except OSError:  # It has ended.
+            continue
+    return Census(processes, sorted(_names(root / "sys/module/nvidia/holders")), _blind_spot(proc, hidden))
+
+
+def _blind_spot(proc: Path, hidden: int) -> str | None:
+    if hidden:
+        return f"the engine may not look into {hidden} processes: it needs root, with CAP_SYS_PTRACE"
+    if (proc / "self").is_symlink() and not (proc / "1").exists():
+        return "/proc hides other users' processes from the engine"
+    with suppress(OSError):
+        if os.readlink(proc / "1/ns/pid") != FIRST_PID_NAMESPACE:
+            return "the engine sees only the processes of its own container: it needs the host's"
+    return None
+
+
+def _cards_by_node(root: Path, minors: Mapping[int, str]) -> dict[str, str]:
+    cards = {f"nvidia{minor}": bus_id for minor, bus_id in minors.items()}
+    for address in _names(folder := root / "proc/driver/nvidia/gpus"):
+        bus_id = parse_bus_id(address) or address
+        cards |= {f"dri/{name}": bus_id for name in _names(root / "sys/bus/pci/devices" / address / "drm")}
+        if bus_id not in minors.values():  # Only then, since the driver may be slow to answer.
+            with suppress(OSError):
+                if match := re.search(r"Device Minor:\s*(\d+)", _text(folder / address / "information")):
+                    cards[f"nvidia{match[1]}"] = bus_id
+    return cards
+
+
+def _nodes(process: Path, pattern: re.Pattern[str]) -> Iterator[str]:
+    for name in os.listdir(process / "fd"):
+        with suppress(FileNotFoundError):
+            target = os.readlink(link := f"{process}/fd/{name}")
+            # A container may give a node another name. Other files are not looked at: their server may be down.
+            device = os.stat(link).st_rdev if target.startswith("/dev/") else 0
+            if os.major(device) == NVIDIA_MAJOR:
+                minor = os.minor(device)
+                yield {CONTROL_MINOR: "nvidiactl", MODESET_MINOR: "nvidia-modeset"}.get(minor, f"nvidia{minor}")
+            elif match := pattern.match(target):
+                yield match[1]
+    maps = _text(process / "maps")  # A mapping keeps a file open after its descriptor is closed.
+    for line in maps.splitlines() if "/dev/nvidia" in maps else ():
+        if match := pattern.match(line.split(maxsplit=5)[-1]):
+            yield match[1]
+
+
+def _describe(process: Path, own: int, nodes: list[str], cards: Mapping[str, str]) -> Process | None:
+    status = dict(line.partition(":")[::2] for line in _text(process / "status").split("\n"))
+    if own in (int(process.name), int(status["PPid"])):
+        return None
+    uid, groups = int(status["Uid"].split()[0]), _text(process / "cgroup")
+    unit, container, job = ((pattern.findall(groups) or [None])[-1] for pattern in (_UNIT, _CONTAINER, _JOB))
+    command = "".join(c if c.isprintable() else "?" for c in _text(process / "comm").removesuffix("\n"))
+    bus_ids = sorted({cards[node] for node in nodes if node in cards})
+    unit = unit and "".join(filter(str.isprintable, unit))
+    return Process(int(process.name), uid, _user(uid), command, unit, container and container[:12], job, nodes, bus_ids)
+
+
+def _user(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def _names(folder: Path) -> Collection[str]:
+    try:
+        return os.listdir(folder)
+    except FileNotFoundError:
+        return ()
+
+
+def _text(path: Path) -> str:
+    return path.read_bytes().decode(errors="replace")

@@ -1,0 +1,59 @@
+"""The census of holders, as clients see it."""
+
+import asyncio
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+
+from dcgmi_py import types
+from hostengine.core.errors import Code, Refusal
+from hostengine.core.node import Node
+from hostengine.hotplug.holders import Census, Process, take_census
+
+CENSUS_S = 10
+
+
+class Holders:
+    def __init__(self, node: Node, root: Path) -> None:
+        self._node, self._root = node, root
+        self._census: asyncio.Future[Census] | None = None
+
+    async def census(self) -> Census:
+        """One at a time, on a thread of its own: anyone can ask, and a stuck process can block it for good."""
+        try:
+            async with asyncio.timeout(CENSUS_S):
+                if self._census and not self._census.done():  # It began before this question, so it may be outdated.
+                    await asyncio.wait([self._census])
+                if not self._census or self._census.done():
+                    self._census = asyncio.wrap_future(self._start())
+                return await asyncio.shield(self._census)
+        except TimeoutError:
+            raise Refusal(Code.NO_ANSWER, f"/proc was not read in {CENSUS_S} s: a process or a GPU is stuck") from None
+        except OSError as error:
+            raise Refusal(Code.NO_ANSWER, f"cannot read /proc: {error}") from None
+
+    def view(self, process: Process, with_details: bool) -> types.Holder:
+        gpus = (self._node.inventory.in_slot(bus_id) for bus_id in process.bus_ids)
+        return types.Holder(
+            pid=process.pid,
+            gpus=[gpu.id for gpu in gpus if gpu],
+            devices=process.devices,
+            command=process.command if with_details else None,
+            user=process.user if with_details else None,
+            unit=process.unit if with_details else None,
+            container=process.container if with_details else None,
+            job=process.job if with_details else None,
+        )
+
+    def _start(self) -> Future[Census]:
+        numbered = ((gpu.identity and gpu.identity.minor, gpu.binding.bus_id) for gpu in self._node.inventory.attached)
+        minors, outcome = {minor: bus_id for minor, bus_id in numbered if isinstance(minor, int)}, Future[Census]()
+
+        def take() -> None:
+            try:
+                outcome.set_result(take_census(self._root, minors))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=take, daemon=True).start()
+        return outcome

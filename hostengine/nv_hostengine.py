@@ -1,0 +1,104 @@
+"""The engine under DCGM's name and flags, for scripts that start and end it. `dcgmi_py shims` installs this."""
+
+import argparse
+import fcntl
+import os
+import select
+import shlex
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+
+from dcgmi_py.locations import API_PORT, SOCKET, join_address
+from dcgmi_py.version import dcgm_version
+from hostengine import main as engine
+
+START_S = 60
+END_S = 15
+
+
+def main() -> None:
+    given = _parser().parse_args()
+    try:
+        if given.term:
+            return _terminate(given.pid)
+        flags = ["--listen", join_address(given.bind_interface.replace("ALL", "0.0.0.0"), given.port)]
+        flags += ["--metrics-listen", "127.0.0.1:9400"]  # DCGM's engine opens no port to the network either.
+        flags += ["--socket", path] if (path := given.domain_socket or (not os.geteuid() and SOCKET)) else []
+        flags += ["--debug"] * (given.log_level in ("DEBUG", "VERB"))
+        sys.argv[1:] = [*flags, *shlex.split(os.environ.get("HOSTENGINE_FLAGS", ""))]
+        # The lock is what says that the number in the file is an engine's, and not a later process's.
+        pid_file = os.open(given.pid, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644)
+        if not _lock(pid_file):
+            sys.exit(f"Host engine already running with pid {os.read(pid_file, 20).decode().strip()}")
+        if not given.no_daemon:
+            _daemonize(given.log_filename, given.port)
+        os.ftruncate(pid_file, 0)
+        os.write(pid_file, f"{os.getpid()}\n".encode())
+    except (OSError, ValueError) as error:
+        sys.exit(f"nv-hostengine: {error}")
+    return engine.main()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="nv-hostengine", description="Starts hostengine. Its own flags go into $HOSTENGINE_FLAGS."
+    )
+    add = parser.add_argument
+    add("--version", action="version", version=dcgm_version("nv-hostengine").replace("\n", " "))
+    add("-n", "--no-daemon", action="store_true", help="stay in the foreground")
+    add("-t", "--term", action="store_true", help="end the engine that this command started")
+    add("-p", "--port", type=int, default=API_PORT)
+    add("-b", "--bind-interface", metavar="ADDRESS", default="127.0.0.1")
+    add("-d", "--domain-socket", metavar="PATH", nargs="?", const="/tmp/nv-hostengine", help="besides the port")
+    add("--pid", metavar="FILE", default="/var/run/nvhostengine.pid")
+    add("-f", "--log-filename", metavar="FILE", default="/var/log/nv-hostengine.log")
+    add("--log-level", type=str.upper)
+    add("--log-rotate", action="store_true", help="has no effect")
+    add("--home-dir", help="has no effect")
+    return parser
+
+
+def _lock(file: int) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _daemonize(log_path: str, port: int) -> None:
+    """Returns in the child. The parent exits once that is ready, which it hears as systemd would."""
+    log = os.open(log_path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o640)
+    logged, ready = os.fstat(log).st_size, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    ready.bind("")
+    if not (child := os.fork()):
+        os.environ["NOTIFY_SOCKET"] = f"@{ready.getsockname()[1:].decode()}"
+        ready.close()
+        os.setsid()
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        return
+    deadline = time.monotonic() + START_S
+    while time.monotonic() < deadline and not os.waitpid(child, os.WNOHANG)[0]:
+        if select.select([ready], [], [], 0.1)[0]:
+            print(f"Started host engine version {dcgm_version('').split()[1]} using port number: {port}")
+            sys.exit()
+    sys.exit(f"nv-hostengine: the engine did not start:\n{os.pread(log, 4000, logged).decode(errors='replace')}")
+
+
+def _terminate(path: str) -> None:
+    with suppress(FileNotFoundError), open(path) as file:
+        if not _lock(file.fileno()):
+            os.kill(int(file.read()), signal.SIGTERM)
+            deadline = time.monotonic() + END_S
+            while not _lock(file.fileno()):
+                if time.monotonic() > deadline:
+                    sys.exit(f"nv-hostengine: the engine has not ended in {END_S} s")
+                time.sleep(0.1)
+            print("Host engine successfully terminated.")
+            return
+    sys.exit("Unable to terminate host engine, it may not be running. A service is ended with systemctl.")

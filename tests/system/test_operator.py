@@ -1,0 +1,113 @@
+"""maintenance, select and run."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+
+import pytest
+import yaml
+
+from tests.harness import command, run, until
+from tests.system.test_devices import job_on
+
+SHOW = ("sh", "-c", 'echo "<$CUDA_VISIBLE_DEVICES>"; read line')
+
+
+def sim(engine, *words):
+    return [command("hostengine-sim"), "--state-dir", engine.state_dir, *words]
+
+
+def test_an_upgrade_is_one_line_and_its_settings_can_be_restored(server):
+    server.cli("config", "--set", "-P", 400, "-c", 2, "-i", "0,2")
+    report = server.cli("maintenance", "--", *sim(server, "upgrade", "595.45.04")).stderr
+    assert "Driver 595.45.04 is attached in place of 580.95.05. GPUs that report: 4." in report
+    assert server.client.config(2)["target"]["power_limit_w"] is None
+    (line,) = (line for line in report.splitlines() if line.startswith("  dcgmi_py"))
+    run([command("dcgmi_py"), *shlex.split(line)[1:]], env={"DCGMI_TOKEN": server.token})
+    assert [config["current"]["power_limit_w"] for config in server.client.group_config()] == [400, 700, 400, 700]
+    assert (server.client.config(0)["target"]["compute_mode"], len(server.client.groups())) == ("exclusive_process", 1)
+
+
+def test_maintenance_names_holders_and_attaches_whatever_the_command_did(engine, spawn):
+    job = job_on(engine, spawn, 1)
+    report = engine.cli("maintenance", "--", *sim(engine, "upgrade", "595.45.04"), exits=1).stderr
+    assert f"still held by hostengine-sim (process {job.pid}" in report
+    assert "attached as before" in report
+    assert "cannot run" in engine.cli("maintenance", "--", "/no/such/program", exits=127).stderr
+    assert "GPU 2 at" in engine.cli("maintenance", "--", *sim(engine, "remove", 2), exits=238).stderr
+    assert engine.client.driver()["state"] == "attached"
+    assert "NOT attached" in engine.cli("maintenance", "--", *sim(engine, "uninstall"), exits=200).stderr
+    engine.cli("maintenance", "--", *sim(engine, "install", "580.95.05"))
+    engine.cli("maintenance", exits=254)
+    run([command("dcgmi_py"), "maintenance", "--host", "elsewhere.invalid", "--", "true"], exits=254)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_maintenance_attaches_after_a_signal(engine, spawn, number):
+    words = engine.cli_command("maintenance", "--", "sh", "-c", "echo; exec cat")
+    pipes = {
+        "stdin": subprocess.PIPE,
+        "stdout": subprocess.PIPE,
+        "preexec_fn": lambda: signal.signal(number, signal.SIG_DFL),
+    }
+    maintenance = spawn(words, env={"DCGMI_TOKEN": engine.token, "PATH": os.defpath}, **pipes)
+    maintenance.stdout.readline()
+    assert not engine.machine.is_held()
+    maintenance.send_signal(number)
+    assert (maintenance.wait(30), engine.client.driver()["state"]) == (128 + number, "attached")
+
+
+def test_maintenance_restarts_the_services_that_ran_and_checks_the_fabric(server, tmp_path):
+    """A script stands in for systemd."""
+    (systemctl := tmp_path / "systemctl").write_text(
+        '#!/bin/sh\n[ "$2" = is-active ] && exec test "$3" != "$OFF"\necho "$2 $3" >>"$0.log"\n'
+    )
+    systemctl.chmod(0o755)
+    words = server.cli_command("maintenance", "--services", "--", "sh", "-c", f"echo work >>{systemctl}.log")
+    environment = {"DCGMI_TOKEN": server.token, "PATH": f"{tmp_path}:{os.defpath}"}
+    assert "GPUs in the NVLink fabric: 4" in run(words, env=environment).stderr
+    server.machine.set_value(1, "fabric_state", 4)
+    assert "GPU 1's registration" in run(words, exits=253, env=environment | {"OFF": "nvidia-fabricmanager"}).stderr
+    assert (tmp_path / "systemctl.log").read_text().replace("nvidia-", "").splitlines() == [
+        *("stop fabricmanager", "stop persistenced", "work", "start persistenced", "start fabricmanager"),
+        *("stop persistenced", "work", "start persistenced"),
+    ]
+
+
+def test_select_needs_no_token_and_prints_each_form(engine):
+    def select(*flags, exits=0):
+        done = run(engine.cli_command("select", *flags), exits, env={})
+        return done.stderr if exits else done.stdout
+
+    _, first, second = (gpu["uuid"] for gpu in engine.client.gpus())
+    newer = ("-n", 2, "--capability", 8.9, "--format")
+    assert select(*newer, "env") == f"CUDA_VISIBLE_DEVICES={first},{second}\n"
+    assert select(*newer, "docker") == f'--gpus "device={first},{second}"\n'
+    assert select("-i", f"{second},1", "--format", "cdi").split() == [f"nvidia.com/gpu={u}" for u in (second, first)]
+    (device,) = yaml.safe_load(select(*newer, "compose"))["deploy"]["resources"]["reservations"]["devices"]
+    assert device["device_ids"] == [first, second]
+    assert "GPU 0: its compute capability is 8.6" in select("-n", 3, "--capability", 8.9, exits=225)
+    assert "does not go with" in select("-n", 1, "-i", 0, exits=254)
+    engine.unbind(2)
+    assert "GPU 2: it is detached" in select("-i", 2, exits=225)
+    with engine.machine.job(0):
+        assert [gpu["id"] for gpu in json.loads(select("--format", "json"))] == [1]
+
+
+def test_commands_that_run_at_once_get_different_gpus_for_as_long_as_they_live(engine, spawn):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": {"PATH": os.defpath}}
+    commands = [spawn(engine.cli_command("run", "--", *SHOW), **pipes) for _ in range(3)]
+    pinned = [each.stdout.readline().strip() for each in commands]
+    assert sorted(pinned) == sorted(f"<{gpu['uuid']}>" for gpu in engine.client.gpus())
+    engine.restart()
+    until(engine.reporting, [0, 1, 2])
+    assert "it is reserved" in engine.cli("run", "--", *SHOW, exits=225).stderr
+    assert run(engine.cli_command("run", "--optional", "--", *SHOW), input="\n").stdout == "<>\n"
+    engine.cli("run", "--optional", "-i", 9, "--", *SHOW, exits=255)
+    commands[1].kill()
+    commands[1].wait()
+    assert run(engine.cli_command("run", "--", *SHOW), exits=1, input="").stdout.strip() == pinned[1]
+    engine.stop()
+    assert run(engine.cli_command("run", "--optional", "--", *SHOW), input="\n").stdout == "<>\n"
