@@ -24,6 +24,7 @@ COMMANDS = {
     "diag": "test the GPUs, from a look of seconds to a burn-in",
     "discovery": "list the GPUs and MIG instances, and show their identity and limits",
     "dmon": "print fields as they are sampled",
+    "doctor": "find out why a GPU cannot be used, with no engine",
     "events": "show or follow the event journal",
     "fieldgroup": "manage named lists of fields",
     "fields": "list the fields, with each GPU's value or why it has none",

@@ -1,0 +1,74 @@
+"""Joins the cards, the driver and the nodes: can a GPU be scheduled?"""
+
+from collections.abc import Iterator
+
+from dcgmi_py.doctor import driver, nodes
+from dcgmi_py.doctor.cards import BUS, VENDORS, Card, survey
+from dcgmi_py.doctor.findings import Finding, Status, Verdict, all_of, any_of
+from dcgmi_py.doctor.host import Host
+from dcgmi_py.output import counted
+
+
+class Gpus:
+    def __init__(self, host: Host) -> None:
+        self.host, self.cards = host, survey(host)
+        vendors = {card.vendor for card in self.cards}
+        # The one that counts, so that an integrated GPU neither stands in for a broken card nor fails a sound one.
+        self.vendor = next((name for name in VENDORS.values() if name in vendors), None)
+        self.indexed = [card for card in self.cards if card.driver == "nvidia"]  # In PCI order, as NVML's indexes.
+        # What all the cards of a vendor need, each with the name of its check.
+        self._shared: dict[str, list[tuple[str, Verdict]]] = {"NVIDIA": [], "AMD": [], "Intel": []}
+        if "NVIDIA" in vendors:
+            self._shared["NVIDIA"] = [
+                ("driver", driver.module(host)),
+                ("driver", driver.library(host, "libnvidia-ml.so.1")),
+                ("nodes", nodes.usable(host, nodes.CONTROL)),
+            ]
+            # On a host, CUDA makes this node when it first needs it. The simulator has none.
+            if host.has(nodes.UVM) or (host.is_container and not host.is_simulated):
+                self._shared["NVIDIA"].append(("nodes", nodes.usable(host, nodes.UVM)))
+        if "AMD" in vendors:
+            self._shared["AMD"] = [("nodes", nodes.usable(host, nodes.KFD))]
+
+    def usable(self, card: Card) -> Verdict:
+        shared = (verdict for _, verdict in self._shared[card.vendor])
+        return all_of(*shared, card.bound._replace(reason=f"{card.bus_id}: {card.bound.reason}"), self._node(card))
+
+    def schedulable(self, vendor: str | None = None) -> Verdict:
+        vendor = vendor or self.vendor
+        if not (verdicts := [self.usable(card) for card in self.cards if card.vendor == vendor]):
+            if not self.host.names(BUS):
+                return Verdict(None, f"{BUS} shows no devices", "Run this on the host, or give its --host-root")
+            remedy = "Check the card's seat and power with `lspci`. A virtual machine needs it passed through"
+            return Verdict(False, f"no {vendor or 'NVIDIA, AMD or Intel'} GPU is on the PCI bus", remedy)
+        if ready := sum(verdict.answer is True for verdict in verdicts):
+            total = counted(len(verdicts), f"{vendor} GPU")
+            return Verdict(True, f"the driver and the nodes are in order for {ready} of {total}")
+        return any_of(*verdicts)
+
+    def findings(self) -> Iterator[Finding]:
+        host = self.host
+        if not self.cards:
+            yield self.schedulable().finding("cards")
+        for card in self.cards:
+            no: Status = "info" if card.driver == "vfio-pci" else self._weight(card.vendor)
+            yield card.bound.finding("cards", f"{card.bus_id} {card.name}: ", no)
+        for vendor, needs in self._shared.items():
+            yield from (verdict.finding(check, no=self._weight(vendor)) for check, verdict in needs)
+        for card in (card for card in self.cards if card.bound.answer):
+            if host.is_container and not (card.node and host.has(card.node)):  # sysfs shows all of the host's cards.
+                yield Finding("nodes", "info", f"{card.bus_id} was not given to this container")
+            else:
+                yield self._node(card).finding("nodes", no=self._weight(card.vendor))
+        if self.indexed and not (host.is_simulated or host.is_container or host.has(nodes.UVM)):
+            yield nodes.usable(host, nodes.UVM).finding("nodes", no="warning")
+
+    def _weight(self, vendor: str) -> Status:
+        return "failure" if vendor == self.vendor else "warning"
+
+    def _node(self, card: Card) -> Verdict:
+        if card.node:
+            return nodes.usable(self.host, card.node)
+        if self.host.is_container:  # NVIDIA's hook hides the other cards' files in /proc.
+            return Verdict(False, f"{card.bus_id} was not given to this container", "Start the container with a GPU")
+        return Verdict(None, f"the driver names no device node for {card.bus_id}", "Try again, and read `dmesg`")

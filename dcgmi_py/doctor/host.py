@@ -1,0 +1,61 @@
+"""The machine's files, under a root that need not be /."""
+
+import os
+from pathlib import Path
+
+MAX_LINKS = 40
+PROGRAMS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin", "/usr/local/nvidia/toolkit")
+_MULTIARCH = f"{os.uname().machine}-linux-gnu"
+LIBRARIES = (f"/usr/lib/{_MULTIARCH}", "/usr/lib64", f"/lib/{_MULTIARCH}", "/lib64", "/usr/lib", "/lib")
+DRIVER_ROOTS = ("", "/run/nvidia/driver", "/usr/local/nvidia", "/run/opengl-driver")  # GPU Operator, GKE, NixOS.
+
+
+class Host:
+    def __init__(self, root: str) -> None:
+        self.root = Path(root).resolve()
+        self.is_own = self.root == Path("/")
+        self.is_simulated = not self.is_own and self.has("/world.json")
+        is_pod = self.is_own and "KUBERNETES_SERVICE_HOST" in os.environ
+        self.is_container = is_pod or self.has("/.dockerenv") or self.has("/run/.containerenv")
+
+    def path(self, name: str) -> Path:
+        """With links followed inside the root: /var/run and Debian's alternatives start with /."""
+        here, left, links = self.root, name.split("/"), 0
+        while left:
+            part = left.pop(0)
+            if part == "..":
+                here = here if here == self.root else here.parent
+            elif links < MAX_LINKS and os.path.islink(here / part):
+                target, links = os.readlink(here / part), links + 1
+                here, left = self.root if target.startswith("/") else here, target.split("/") + left
+            else:
+                here /= part
+        return here
+
+    def has(self, name: str) -> bool:
+        return os.path.exists(self.path(name))
+
+    def text(self, name: str) -> str | None:
+        try:
+            return self.path(name).read_text(errors="replace").strip()
+        except OSError:
+            return None
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return sorted(os.listdir(self.path(folder)))
+        except OSError:
+            return []
+
+    def has_program(self, name: str) -> bool:
+        folders = [""] if "/" in name else [*self._variable("PATH"), *PROGRAMS]
+        paths = (self.path(f"{folder}/{name}") for folder in folders)
+        return any(os.path.isfile(path) and os.access(path, os.X_OK) for path in paths)
+
+    def library(self, soname: str) -> Path | None:
+        folders = [*self._variable("LD_LIBRARY_PATH"), *(root + name for root in DRIVER_ROOTS for name in LIBRARIES)]
+        return next(filter(os.path.isfile, (self.path(f"{folder}/{soname}") for folder in folders)), None)
+
+    def _variable(self, name: str) -> list[str]:
+        """This process's search paths say nothing of another root."""
+        return [folder for folder in os.environ.get(name, "").split(":") if self.is_own and folder.startswith("/")]

@@ -1,0 +1,54 @@
+"""Whether this process may use a device node. None is opened, since that could load the module or hang."""
+
+import ctypes
+import errno
+import os
+import re
+import stat
+from pathlib import Path
+
+from dcgmi_py.doctor import cgroups
+from dcgmi_py.doctor.findings import Verdict
+from dcgmi_py.doctor.host import Host
+
+CONTROL = "/dev/nvidiactl"
+UVM = "/dev/nvidia-uvm"
+KFD = "/dev/kfd"
+
+
+def usable(host: Host, node: str) -> Verdict:
+    path = host.path(node)
+    error = _access(path)
+    if error == errno.ENOENT:
+        return Verdict(False, f"{node} is missing", _how_to_make(host, node))
+    if error == errno.EPERM or (node == CONTROL and cgroups.allows_driver(host, "") is False):
+        return Verdict(False, f"the device cgroup denies {node}, as after a `systemctl daemon-reload`", cgroups.REMEDY)
+    if error == errno.EACCES and os.path.exists(path):
+        status = path.stat()
+        group = re.search(rf"^([^:\n]+):[^:\n]*:{status.st_gid}:", host.text("/etc/group") or "", re.M)
+        name = group[1] if group else status.st_gid
+        remedy = f"Join the group {name} and log in again, or give the container `--group-add {status.st_gid}`"
+        if not status.st_gid or ~status.st_mode & 0o060:
+            remedy = "Open it to this user with a udev rule, or with NVreg_DeviceFileMode for NVIDIA's nodes"
+        return Verdict(False, f"this user may not use {node} ({stat.filemode(status.st_mode)}, group {name})", remedy)
+    if error:
+        return Verdict(None, f"cannot check {node}: {os.strerror(error)}", "Run this as root")
+    if path.is_dir():
+        return Verdict(False, f"{node} is a folder, as a bind mount leaves for a missing node", "Remove the folder")
+    return Verdict(True, f"this user may use {node}")
+
+
+def _how_to_make(host: Host, node: str) -> str:
+    if host.is_container:
+        return f"Start the container with `{'--gpus all' if 'nvidia' in node else f'--device {node}'}`"
+    if node == KFD:
+        return "Load an amdgpu module that has KFD, such as ROCm's amdgpu-dkms, and read `dmesg`"
+    if node == UVM:
+        return "Run `nvidia-modprobe -u -c 0` as root"
+    return "Run `nvidia-smi` as root, which makes the nodes" if "nvidia" in node else "Run `udevadm trigger` as root"
+
+
+def _access(path: Path) -> int:
+    """os.access drops the errno, which tells a cgroup's refusal (EPERM) from that of the file's mode (EACCES)."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    return ctypes.get_errno() if libc.access(bytes(path), os.R_OK | os.W_OK) else 0

@@ -1,0 +1,134 @@
+"""The container runtimes, from their programs and their configuration: can one pass a GPU?"""
+
+import re
+from collections.abc import Iterator
+
+from dcgmi_py.doctor import cdi, cgroups, documents
+from dcgmi_py.doctor.findings import Finding, Verdict, all_of, any_of
+from dcgmi_py.doctor.gpus import Gpus
+
+DAEMON = "/etc/docker/daemon.json"
+HOOK = "nvidia-container-runtime-hook"
+TOOLKIT = "Install the NVIDIA Container Toolkit, and restart Docker"
+CONFIGURE = "With the NVIDIA Container Toolkit, run `nvidia-ctk runtime configure --runtime={0}`, and restart {0}"
+# For each of Kubernetes' runtimes, the folders of its configuration.
+CRI = {
+    "containerd": ("/etc/containerd", "/etc/containerd/conf.d"),
+    "crio": ("/etc/crio", "/etc/crio/crio.conf.d"),
+    "k3s": ("/var/lib/rancher/k3s/agent/etc/containerd",),
+}
+
+
+class Runtimes:
+    def __init__(self, gpus: Gpus) -> None:
+        self._gpus, self._host = gpus, gpus.host
+        self.installed = [name for name in ("dockerd", "podman", *CRI) if self._host.has_program(name)]
+        self._paths: dict[str, str] = {}
+        self._folders: list[str] = []
+        self._options: list[str] = []
+        self._cdi = self.default = ""
+        self._daemon = self._read_daemon() if "dockerd" in self.installed else self._absent("Docker")
+        self.specs = cdi.Specs(gpus, self._folders or cdi.FOLDERS)
+
+    def by_device(self) -> Verdict:
+        if not self.installed:
+            return self._absent("a container runtime")
+        return self._daemon if self.installed[0] == "dockerd" else Verdict(True, f"{self.installed[0]} is installed")
+
+    def by_hook(self) -> Verdict:
+        """`--gpus`, and Compose's device requests."""
+        if self._host.has_program(HOOK):
+            return all_of(self._daemon, Verdict(True, f"Docker has {HOOK}, for --gpus"))
+        if self._host.has_program("nvidia-cdi-hook") and self.specs.nvidia.answer:
+            return all_of(self._daemon, Verdict(None, f"without {HOOK}, only a recent Docker serves --gpus", TOOLKIT))
+        return all_of(self._daemon, Verdict(False, f"Docker has no {HOOK}, which --gpus needs", TOOLKIT))
+
+    def by_name(self, name: str) -> Verdict:
+        """`--runtime`."""
+        if not self._daemon.answer:
+            return self._daemon
+        if name not in self._paths:
+            return Verdict(False, f"{DAEMON} has no runtime {name}", CONFIGURE.format("docker"))
+        if not self._host.has_program(self._paths[name]):
+            return Verdict(False, f"Docker's runtime {name} is {self._paths[name]!r}, which is not installed", TOOLKIT)
+        return Verdict(True, f"Docker has the runtime {name}")
+
+    def by_cdi(self) -> Verdict:
+        if "podman" in self.installed and "dockerd" not in self.installed:
+            return Verdict(True, "Podman reads CDI specs")
+        remedy = f'Put "features": {{"cdi": true}} in {DAEMON}, and restart Docker'
+        unset = Verdict(None, "Docker reads CDI specs unasked only from 28.2, and its version is unknown", remedy)
+        known = {"true": Verdict(True, "Docker has CDI on"), "false": Verdict(False, "Docker has CDI off", remedy)}
+        return all_of(self._daemon, known.get(self._cdi, unset))
+
+    def can_pass(self) -> Verdict:
+        return any_of(*self._routes())
+
+    def findings(self) -> Iterator[Finding]:
+        if self._daemon.answer is False and "dockerd" in self.installed:
+            yield self._daemon.finding("runtime")
+        else:
+            has_route = self.can_pass().answer or not self.installed
+            yield from (route.finding("runtime", no="info" if has_route else "warning") for route in self._routes())
+        if self.by_hook().answer and self._uses_systemd():
+            message = (
+                "Docker's cgroups are systemd's, so a `systemctl daemon-reload` can take away GPUs given by --gpus"
+            )
+            yield Finding("cgroup", "warning", message, cgroups.PREVENTION)
+        if self._mentions("/etc/nvidia-container-runtime", r"no-cgroups\s*=\s*true") and self._daemon.answer:
+            remedy = "Unless Docker is rootless, set it to false in /etc/nvidia-container-runtime/config.toml"
+            yield Finding("cgroup", "warning", "with no-cgroups, NVIDIA's hook gives no access to the nodes", remedy)
+        # Without a runtime, nobody misses a spec.
+        yield from (finding for finding in self.specs.findings if self.installed or finding.status != "warning")
+
+    def _routes(self) -> list[Verdict]:
+        if not self.installed:
+            return [self.by_device()]
+        if self._gpus.vendor in ("AMD", "Intel"):
+            return [all_of(self.by_device(), Verdict(True, "AMD's and Intel's GPUs need only --device"))]
+        routes = []
+        if "dockerd" in self.installed:
+            routes += [self.by_hook(), self.by_name("nvidia"), all_of(self.specs.nvidia, self.by_cdi())]
+        if "podman" in self.installed:
+            routes.append(all_of(self.specs.nvidia, Verdict(True, f"Podman has a CDI spec for {cdi.NVIDIA}")))
+        for name in (name for name in CRI if name in self.installed):
+            if any(self._mentions(folder, "nvidia-container-runtime") for folder in CRI[name]):
+                exists = self._host.has_program("nvidia-container-runtime")
+                gone = Verdict(False, f"{name} names a missing nvidia-container-runtime", CONFIGURE.format(name))
+                routes.append(Verdict(True, f"{name} has NVIDIA's runtime") if exists else gone)
+            elif name != "containerd" or "dockerd" not in self.installed:  # Docker brings a containerd of its own.
+                answer = False if self.specs.nvidia.answer is False else None  # It may have CDI on by default.
+                routes.append(Verdict(answer, f"{name} is not set up for NVIDIA's runtime", CONFIGURE.format(name)))
+        return routes
+
+    def _absent(self, what: str) -> Verdict:
+        if self._host.is_container:
+            return Verdict(None, "the host's runtime cannot be seen from a container", "Run this on the host")
+        if self._host.has_program("docker") and "podman" not in self.installed:
+            return Verdict(None, "Docker's client is here, but not dockerd", "Run this where the daemon runs")
+        return Verdict(False, f"{what} is not installed", f"To use containers, install {what}")
+
+    def _read_daemon(self) -> Verdict:
+        try:
+            if self._host.has(DAEMON):
+                daemon = documents.read(self._host.path(DAEMON))
+                self._paths = {
+                    name: entry.get("path").text() for name, entry in daemon.get("runtimes").members().items()
+                }
+                self._folders = [entry.text() for entry in daemon.get("cdi-spec-dirs").entries()]
+                self._options = [entry.text() for entry in daemon.get("exec-opts").entries()]
+                self._cdi, self.default = daemon.get("features", "cdi").text(), daemon.get("default-runtime").text()
+        except documents.Malformed as error:
+            return Verdict(False, str(error), "Mend the file: Docker does not start with it")
+        except documents.Unusable as error:
+            return Verdict(None, str(error), "Run this as root")
+        return Verdict(True, "Docker is installed")
+
+    def _uses_systemd(self) -> bool:
+        is_default = self._host.has("/sys/fs/cgroup/cgroup.controllers") and self._host.has("/run/systemd/system")
+        chosen = dict(option.partition("=")[::2] for option in self._options).get("native.cgroupdriver")
+        return chosen == "systemd" if chosen else is_default
+
+    def _mentions(self, folder: str, pattern: str) -> bool:
+        files = (f"{folder}/{name}" for name in self._host.names(folder) if name.endswith((".toml", ".conf")))
+        return any(re.search(rf"^[^#\n]*{pattern}", self._host.text(file) or "", re.M) for file in files)
