@@ -312,6 +312,10 @@ class Client:
     def unwatch_processes(self, group: int = 0) -> None:
         self._http.request("DELETE", f"/v1/groups/{_segment(group)}/process-watch")
 
+    def processes(self) -> list[types.GpuProcesses]:
+        """What is on each attached GPU now. Without the token, only the counts."""
+        return self._http.read_secrets("/v1/processes")
+
     def process(self, pid: int) -> types.Job:
         return self._http.read_secrets(f"/v1/processes/{_segment(pid)}", is_required=True)
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # Each is a module in commands/, with `configure(parser)` and `run(client, arguments)`. Only the chosen one is loaded.
 COMMANDS = {
+    "completion": "print the completion script for bash, zsh or fish",
     "config": "show, set or enforce power limits, clocks and modes",
     "diag": "test the GPUs, from a look of seconds to a burn-in",
     "discovery": "list the GPUs and MIG instances, and show their identity and limits",
@@ -42,6 +43,7 @@ COMMANDS = {
     "shims": "install dcgmi and nv-hostengine, for existing scripts",
     "stats": "record and report statistics of jobs and processes",
     "test": "inject a value, for a drill",
+    "top": "show the GPUs, their processes, incidents and events, live",
     "topo": "show how the GPUs are joined, or choose the closest",
 }
 HOST_HELP = "HOST[:PORT], https://HOST[:PORT] or unix://PATH; or set $DCGMI_HOST (default: the local engine)"
@@ -82,7 +84,10 @@ def _run(words: list[str], as_dcgmi: bool) -> None:
         sys.exit(0 if words else Exit.PARSE_ERROR)
     if name not in COMMANDS:
         raise Failure(Exit.BAD_PARAMETER, f"unknown subcommand {name!r}: start with one of {', '.join(COMMANDS)}")
+    _run_command(name, words)
 
+
+def parser_of(name: str) -> Parser:
     command = import_module(f"dcgmi_py.commands.{name}")
     example = f"example: {command.EXAMPLE}"
     parser = Parser(prog=f"dcgmi_py {name}", description=COMMANDS[name], epilog=example, allow_abbrev=False)
@@ -91,6 +96,11 @@ def _run(words: list[str], as_dcgmi: bool) -> None:
     connection.add_argument("--host", default=os.environ.get("DCGMI_HOST") or None, help=HOST_HELP)
     connection.add_argument("--token-file", metavar="FILE", help="for changes and secrets; or set $DCGMI_TOKEN")
     connection.add_argument("--ca-file", metavar="FILE", help="the CA of the engine's TLS certificate")
+    return parser
+
+
+def _run_command(name: str, words: list[str]) -> None:
+    command, parser = import_module(f"dcgmi_py.commands.{name}"), parser_of(name)
     arguments = parser.parse_args(words[1:])
 
     client = Client(

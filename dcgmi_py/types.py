@@ -415,6 +415,21 @@ class Job(JobEntry):
     gpus: list[JobGpu]
 
 
+class Process(TypedDict):
+    pid: int
+    memory_bytes: int | None
+
+
+class GpuProcesses(TypedDict):
+    """Either a count, or the reason why there is none. `processes` is also null without the token."""
+
+    gpu: int
+    uuid: str | None
+    count: int | None
+    reason: str | None
+    processes: list[Process] | None
+
+
 StopCause = Literal["request", "attach", "detach", "timeout", "lease", "engine"]
 LeasePhase = Literal["reserved", "running", "measured", "judged"]
 

@@ -1,15 +1,25 @@
 """Routes for job and process statistics."""
 
+import asyncio
 import time
+from typing import cast
 
 from fastapi import APIRouter
 
 from dcgmi_py import types
 from hostengine.api.inputs import CHANGE, SECRET, Body, HasToken, TheEngine, TheModules, TheUser
 from hostengine.core.definitions import ALL_GPUS
+from hostengine.core.errors import Refusal
+from hostengine.core.fields import Missing
+from hostengine.core.inventory import Gpu
+from hostengine.core.records import PROCESSES, Process
+from hostengine.core.states import GpuState
+from hostengine.engine import Engine
 from hostengine.modules import jobs
 
 router = APIRouter(tags=["jobs"])
+
+PROCESSES_S = 1  # A GPU that has only just hung is not yet known to be sick, and holds up the others this long.
 
 
 class NewJob(Body):
@@ -66,7 +76,35 @@ async def unwatch_processes(engine: TheEngine, modules: TheModules, user: TheUse
     await engine.change(lambda node: modules.jobs.watch_processes(group, None, user))
 
 
+@router.get("/processes")
+async def list_processes(engine: TheEngine, has_token: HasToken) -> list[types.GpuProcesses]:
+    """What is on each attached GPU now. Pids and their memory are listed only with the token."""
+
+    async def entry(gpu: Gpu) -> types.GpuProcesses:
+        found = await _read_processes(engine, gpu)
+        if isinstance(found, str):
+            return types.GpuProcesses(gpu=gpu.id, uuid=gpu.uuid, count=None, reason=found, processes=None)
+        listed = [types.Process(pid=each.pid, memory_bytes=each.memory_bytes) for each in found] if has_token else None
+        return types.GpuProcesses(gpu=gpu.id, uuid=gpu.uuid, count=len(found), reason=None, processes=listed)
+
+    return await asyncio.gather(*map(entry, engine.node.inventory.attached))
+
+
 @router.get("/processes/{pid}", **SECRET)
 async def get_process(engine: TheEngine, modules: TheModules, pid: int) -> types.Job:
     """The GPUs that a process was on, over the time that it was seen there."""
     return jobs.report(engine.node, modules.jobs.process(pid), time.monotonic(), with_processes=True)
+
+
+async def _read_processes(engine: Engine, gpu: Gpu) -> tuple[Process, ...] | str:
+    """Or the reason why they are not known."""
+    if gpu.state is not GpuState.OK:
+        return gpu.state
+    try:
+        async with asyncio.timeout(PROCESSES_S):
+            values = await engine.requests.read(gpu, [PROCESSES.id])
+    except TimeoutError:
+        return Missing.TIMED_OUT
+    except Refusal:
+        return Missing.FAILED if gpu.state is GpuState.OK else gpu.state
+    return cast(tuple[Process, ...] | Missing, values.get(PROCESSES.id, Missing.FAILED))

@@ -1,0 +1,1 @@
+"""The live view: `feeds` asks the engine, `frame` lays out the answers, and `screen` has the terminal."""

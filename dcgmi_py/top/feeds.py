@@ -1,0 +1,107 @@
+"""What the engine last said. Each question has its own thread, so that no wait holds up the screen or another."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Generic, NamedTuple, TypeVar
+
+from dcgmi_py import Client, ClientError
+from dcgmi_py.types import Driver, Event, Gpu, GpuProcesses, Incident, Node, Reading
+
+T = TypeVar("T")
+
+LOAD, USED, TOTAL, POWER, POWER_LIMIT, TEMPERATURE = FIELDS = 203, 252, 250, 155, 164, 150
+INTERVAL_S = 1
+FRESH_S = 3.5
+ROUNDS = 60
+EVENTS = 10
+
+Values = dict[str, dict[int, Reading]]  # By UUID, since a restart can give a GPU's id to another.
+
+
+class Status(NamedTuple):
+    node: Node
+    driver: Driver
+    gpus: list[Gpu]
+    incidents: list[Incident]
+    events: list[Event]
+
+
+class Feed(Generic[T]):
+    """Keeps the newest item of `source`, which it starts again whenever that fails."""
+
+    def __init__(self, source: Callable[[], Iterator[T]]) -> None:
+        self.error: ClientError | None = None
+        self.tried = threading.Event()
+        self._newest: tuple[float, T | None] = time.monotonic(), None
+        threading.Thread(target=self._follow, args=[source], daemon=True).start()
+
+    @property
+    def last(self) -> T | None:
+        return self._newest[1]
+
+    @property
+    def age_s(self) -> float:
+        return time.monotonic() - self._newest[0]
+
+    @property
+    def fresh(self) -> T | None:
+        return None if self.error or self.age_s > FRESH_S else self.last
+
+    def _follow(self, source: Callable[[], Iterator[T]]) -> None:
+        while True:
+            try:
+                for item in source():
+                    self._newest, self.error = (time.monotonic(), item), None
+                    self.tried.set()
+            except ClientError as error:
+                self.error = error
+                self.tried.set()
+            time.sleep(INTERVAL_S)
+
+
+class Feeds:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._events: list[Event] = []
+        self._rounds: list[Values] = []
+        self._round_time = 0.0
+        self.status: Feed[Status] = Feed(lambda: _polled(self._status))
+        self.rounds: Feed[list[Values]] = Feed(self._histories)
+        self.processes: Feed[list[GpuProcesses]] = Feed(lambda: _polled(client.processes))
+
+    def wait(self) -> None:
+        """For the first answers. An engine that is not there at the start is more likely a mistake than a restart."""
+        self.status.tried.wait()
+        if self.status.error:
+            raise self.status.error
+        self.rounds.tried.wait()
+        self.processes.tried.wait()
+
+    def _status(self) -> Status:
+        client = self._client
+        events = self._recent_events()  # First, as it alone can be slow, and would age the rest.
+        return Status(client.node(), client.driver(), client.gpus(), client.incidents(), events)
+
+    def _recent_events(self) -> list[Event]:
+        """Asks for the newest known one again: if that is gone, this is another journal, with its own numbers."""
+        known = self._events
+        found = self._client.events(since=known[-1]["seq"] - 1) if known else []
+        events = known + found[1:] if found and found[0] == known[-1] else self._client.events()
+        self._events = events[-EVENTS:]
+        return self._events
+
+    def _histories(self) -> Iterator[list[Values]]:
+        """The recent rounds, oldest first, with an empty one for each that was missed."""
+        for found in self._client.stream_samples(FIELDS, interval_s=INTERVAL_S):
+            missed = min(round((found["time"] - self._round_time) / INTERVAL_S) - 1, ROUNDS)
+            values = {row["uuid"]: {r["field"]: r for r in row["readings"]} for row in found["rows"] if row["uuid"]}
+            self._rounds = [*self._rounds, *({} for _ in range(missed)), values][-ROUNDS:]
+            self._round_time = found["time"]
+            yield self._rounds
+
+
+def _polled(ask: Callable[[], T]) -> Iterator[T]:
+    while True:
+        yield ask()
+        time.sleep(INTERVAL_S)

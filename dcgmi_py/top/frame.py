@@ -1,0 +1,221 @@
+"""Lays out one frame, as lines. They are all `Text`, in which rich sees no markup."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from rich.text import Text
+
+from dcgmi_py.top.feeds import LOAD, POWER, POWER_LIMIT, ROUNDS, TEMPERATURE, TOTAL, USED, Feeds, Status, Values
+from dcgmi_py.types import Event, Gpu, GpuProcesses, Incident, Reading
+
+BARS = "▁▂▃▄▅▆▇"  # A full block would run into the row above.
+IN_ASCII = dict(zip(f"{BARS}…", "_.-=+*#~", strict=True))
+STYLES = {"ok": "green", "warning": "yellow", "detached": "yellow", "unknown": "yellow"}
+ALARM = "bold red"
+
+Readings = dict[int, Reading]
+
+
+class Gauge(NamedTuple):
+    """Its bars are full at the value of the field `limit`, or at 100 if it has none."""
+
+    title: str
+    field: int
+    limit: int | None
+    unit: str
+    width: int
+    style: str
+    number: Callable[[float], str] = "{:.0f}".format
+
+
+def _gib(mib: float) -> str:
+    return f"{mib / 1024:.{1 if mib < 10_000 else 0}f}"
+
+
+GAUGES = (
+    Gauge("Load", LOAD, None, "%", 4, "green"),
+    Gauge("Memory", USED, TOTAL, "G", 8, "cyan", _gib),
+    Gauge("Power", POWER, POWER_LIMIT, "W", 8, "yellow"),
+    Gauge("Temp", TEMPERATURE, None, "C", 4, "magenta"),
+)
+
+
+class Section(NamedTuple):
+    title: str
+    lines: list[Text]
+    remark: str = ""
+
+
+def draw(feeds: Feeds, width: int, height: int | None = None, is_ascii: bool = False) -> list[Text]:
+    """With a height, it is a screen. Without, it has as many lines as it takes."""
+    status = feeds.status.fresh
+    known = status or feeds.status.last
+    assert known  # `Feeds.wait` saw to that.
+    head = [_title(known, is_live=bool(status), can_quit=height is not None), *_notices(feeds, status)]
+    if status:
+        listed = feeds.processes.fresh
+        on = {entry["uuid"]: entry for entry in listed or () if entry["uuid"]}
+        table = _table(status, feeds.rounds.fresh or [{}], on, width)
+        sections = [_incidents(status), _processes(status, on), _events(status, "")]
+    else:
+        table = [_columns([]), *(_row(gpu, "unknown") for gpu in known.gpus)]
+        sections = [_events(known, "before the engine went silent")]
+    lines = head + _share(table, sections, None if height is None else height - len(head))
+    return [_fitted(line, width, is_ascii) for line in lines[:height]]
+
+
+def _share(table: list[Text], sections: list[Section], room: int | None) -> list[Text]:
+    """The GPUs come first. The sections take the remaining lines in turn, and each says what it has no room for."""
+    counts = [len(section.lines) for section in sections]
+    if room is not None:
+        room = max(room - len(sections), 2)
+        if len(table) > room:
+            table = [*table[: room - 1], Text(f"{len(table) - room + 1} more GPUs do not fit", "yellow")]
+        while len(table) + sum(counts) > room:
+            counts[max(reversed(range(len(counts))), key=counts.__getitem__)] -= 1
+    lines = list(table)
+    for (title, found, remark), count in zip(sections, counts, strict=True):
+        remarks = [f"{len(found) - count} more not shown" if count < len(found) else "", remark]
+        lines += [Text.assemble((title, "bold underline"), "  ", ("; ".join(filter(None, remarks)), "dim"))]
+        lines += found[:count]
+    return lines
+
+
+def _fitted(line: Text, width: int, is_ascii: bool) -> Text:
+    """Every line passes here, so that nothing the engine says can steer the terminal."""
+    line.plain = "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in line.plain)
+    line.rstrip()
+    line.truncate(width, overflow="ellipsis")
+    if is_ascii:
+        line.plain = "".join(c if c.isascii() else IN_ASCII.get(c, "?") for c in line.plain)
+    return line
+
+
+def _title(status: Status, is_live: bool, can_quit: bool) -> Text:
+    parts = [
+        Text(" simulated ", "bold reverse yellow") if status.node["simulated"] else None,
+        Text(status.node["hostname"], "bold"),
+        Text(f"driver {status.driver['version']}") if is_live and status.driver["version"] else None,
+        Text(time.strftime("%H:%M:%S")),
+        Text("q quits", "dim") if can_quit else None,
+    ]
+    return Text("  ").join(filter(None, parts))
+
+
+def _notices(feeds: Feeds, status: Status | None) -> list[Text]:
+    if not status:
+        silence = f"No answer for {feeds.status.age_s:.0f} s, still trying"
+        return [Text(_with_reason(silence, feeds.status.error), ALARM)]
+    models: dict[str, list[str]] = {}
+    for gpu in status.gpus:
+        models.setdefault((gpu["name"] or "unknown model").removeprefix("NVIDIA "), []).append(str(gpu["id"]))
+    lines = [Text("; ".join(f"{','.join(ids)}: {name}" for name, ids in models.items()) or "No GPUs", "dim")]
+    if (state := status.driver["state"]) != "attached":
+        lines.append(Text(_with_reason(f"The driver is {state}", status.driver["reason"]), STYLES.get(state, ALARM)))
+    if not feeds.rounds.fresh:
+        lines.append(Text(_with_reason("No fresh values", feeds.rounds.error), ALARM))
+    if error := status.node["storage_error"]:
+        lines.append(Text(f"The engine cannot store: {error}", ALARM))
+    return lines
+
+
+def _with_reason(text: str, reason: object) -> str:
+    return f"{text}: {reason}" if reason else text
+
+
+def _table(status: Status, rounds: list[Values], on: dict[str, GpuProcesses], width: int) -> list[Text]:
+    histories = {gpu["id"]: [values.get(gpu["uuid"] or "", {}) for values in rounds] for gpu in status.gpus}
+    gauges = [
+        gauge._replace(width=max([gauge.width, *(len(_figure(gauge, past[-1])) for past in histories.values())]))
+        for gauge in GAUGES
+    ]
+    spare = width - len(_columns([f"{'':{gauge.width + 1}}" for gauge in gauges]))
+    bars = min(max(spare // len(gauges), 0), ROUNDS)
+
+    def row(gpu: Gpu) -> Text:
+        if gpu["state"] != "ok":
+            return _row(gpu, gpu["state"]).append(gpu["reason"] or "", "dim")
+        severities = {i["severity"] for i in status.incidents if i["gpu"] == gpu["id"] and not i["acknowledged"]}
+        line = _row(gpu, "failure" if "failure" in severities else "warning" if severities else "ok")
+        for gauge in gauges:
+            line.append(_cell(gauge, histories[gpu["id"]], bars)).append("  ")
+        count = entry["count"] if (entry := on.get(gpu["uuid"] or "")) else None
+        return line.append(f"{'-' if count is None else count:>5}")
+
+    return [_columns([f"{g.title:>{g.width}} {'':{bars}}" for g in gauges]), *map(row, status.gpus)]
+
+
+def _columns(titles: list[str]) -> Text:
+    return Text("GPU State    " + "  ".join([*titles, "Procs"] if titles else []), "bold")
+
+
+def _row(gpu: Gpu, state: str) -> Text:
+    return Text.assemble(f"{gpu['id']:>3} ", (f"{state:<9}", STYLES.get(state, ALARM)))
+
+
+def _value(readings: Readings, field: int) -> float | None:
+    value = readings[field]["value"] if field in readings else None
+    return value if isinstance(value, int | float) else None
+
+
+def _figure(gauge: Gauge, readings: Readings) -> str:
+    if (value := _value(readings, gauge.field)) is None:
+        return "-"
+    limit = _value(readings, gauge.limit) if gauge.limit else None
+    is_injected = any(readings[field].get("injected") for field in readings if field in (gauge.field, gauge.limit))
+    return "/".join(gauge.number(n) for n in (value, limit) if n is not None) + gauge.unit + "*" * is_injected
+
+
+def _cell(gauge: Gauge, history: list[Readings], bars: int) -> Text:
+    now, width = history[-1], gauge.width + 1 + bars
+    reason = now[gauge.field]["reason"] if gauge.field in now else None
+    if reason and len(reason) <= width:
+        return Text(f"{reason.replace('_', ' '):>{gauge.width}}".ljust(width), "dim")
+    values = [_value(readings, gauge.field) for readings in history[max(len(history) - bars, 0) :]]
+    full = (_value(now, gauge.limit) or max(filter(None, values), default=1)) if gauge.limit else 100
+    past = "".join(" " if v is None else BARS[min(max(int(v / full * len(BARS)), 0), len(BARS) - 1)] for v in values)
+    return Text.assemble(f"{_figure(gauge, now):>{gauge.width}} ", (past.rjust(bars), gauge.style))
+
+
+def _incidents(status: Status) -> Section:
+    def line(incident: Incident) -> Text:
+        label = "acked" if incident["acknowledged"] else incident["severity"]
+        style = "dim" if incident["acknowledged"] else STYLES.get(label, ALARM)
+        where = "Node" if incident["gpu"] is None else f"GPU {incident['gpu']}"
+        drill = "(injected) " * incident["injected"]
+        return Text.assemble((f"  {label:<9}", style), f"{where}: ", drill, incident["message"])
+
+    worst_first = sorted(status.incidents, key=lambda i: (bool(i["acknowledged"]), i["severity"] != "failure"))
+    return Section("Incidents", [line(incident) for incident in worst_first], "" if worst_first else "none known")
+
+
+def _processes(status: Status, on: dict[str, GpuProcesses]) -> Section:
+    entries = {gpu["id"]: on.get(gpu["uuid"] or "") for gpu in status.gpus if gpu["state"] != "detached"}
+    counted = {gpu: entry for gpu, entry in entries.items() if entry and entry["count"] is not None}
+    lines = [
+        Text(f"  GPU {gpu:<4} pid {each['pid']:<8} {'-' if size is None else f'{size / 2**20:.0f} MiB':>10}")
+        for gpu, entry in counted.items()
+        for each in entry["processes"] or ()
+        for size in [each["memory_bytes"]]
+    ]
+    remarks = []
+    if unlisted := sum(entry["count"] or 0 for entry in counted.values() if entry["processes"] is None):
+        remarks.append(f"{unlisted}, listed only with the token")
+    if unknown := [str(gpu) for gpu in entries if gpu not in counted]:
+        remarks.append(f"not known on GPU {','.join(unknown)}")
+    nothing = "" if lines else "none" if entries else "not known"
+    return Section("Processes", lines, "; ".join(remarks) or nothing)
+
+
+def _events(status: Status, remark: str) -> Section:
+    ids = {gpu["uuid"]: gpu["id"] for gpu in status.gpus}
+
+    def line(event: Event) -> Text:
+        is_today = time.localtime(event["time"])[:3] == time.localtime()[:3]
+        when = time.strftime("%H:%M:%S" if is_today else "%b %d", time.localtime(event["time"]))
+        now = ids.get(event["uuid"]) if event["uuid"] and event["gpu"] is not None else event["gpu"]
+        renamed = "" if now == event["gpu"] else "(now gone) " if now is None else f"(now GPU {now}) "  # By a restart.
+        return Text.assemble((f"  {when:<9}{renamed}", "dim"), event["message"])
+
+    return Section("Recent events", [line(event) for event in reversed(status.events)], remark)
