@@ -3,6 +3,7 @@
 import codecs
 import ipaddress
 import os
+import socket
 
 API_PORT = 5555
 SYSTEM_STATE_DIR = "/var/lib/hostengine"
@@ -58,3 +59,9 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def local_engine() -> str:
+    """Its socket if it has one, where no other user can have taken its place."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
+        return "localhost" if probe.connect_ex(SOCKET) else f"unix://{SOCKET}"

@@ -10,7 +10,7 @@ from importlib import import_module
 
 from dcgmi_py import Client, ClientError, Refused, Unreachable, __version__
 from dcgmi_py.exits import Exit, Failure, exit_for
-from dcgmi_py.locations import SOCKET, read_token
+from dcgmi_py.locations import local_engine, read_token
 from dcgmi_py.output import note_simulation
 from dcgmi_py.version import dcgm_version
 
@@ -104,7 +104,7 @@ def _run_command(name: str, words: list[str]) -> None:
     arguments = parser.parse_args(words[1:])
 
     client = Client(
-        _local_engine() if arguments.host is None else arguments.host,
+        local_engine() if arguments.host is None else arguments.host,
         token=_token(arguments.token_file),
         ca_file=arguments.ca_file,
     )
@@ -113,14 +113,6 @@ def _run_command(name: str, words: list[str]) -> None:
         command.run(client, arguments)
     finally:
         note_simulation(client)
-
-
-def _local_engine() -> str:
-    """Its socket if it has one, where no other user can have taken its place."""
-    import socket
-
-    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
-        return "localhost" if probe.connect_ex(SOCKET) else f"unix://{SOCKET}"
 
 
 def _token(path: str | None) -> str | None:

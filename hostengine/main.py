@@ -82,8 +82,7 @@ async def _run(options: Options) -> None:
         running = [tasks.create_task(engine.run()), tasks.create_task(systemd.reassure())]
         await engine.started()
         await serve(api, api_socket, headers, tls)
-        if local_socket:
-            await serve(api, local_socket, headers)
+        local_server = local_socket and await serve(api, local_socket, headers)  # It lasts only while it is held.
         await metrics.open(engine, page, headers)
         for source in page.sources:
             source.start()
@@ -99,6 +98,8 @@ async def _run(options: Options) -> None:
         systemd.tell("STOPPING=1")
         log.info("stopping")
         await engine.stop()
+        if local_server:
+            local_server.close()
         for task in running:
             task.cancel()
     logging.getLogger("uvicorn").setLevel(logging.CRITICAL)  # It reports each open stream that is now cancelled.

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 EXAMPLE = "dcgmi_py diag -r 2 -i 0,1"
 SUITES = {"quick": 1, "short": 1, "medium": 2, "long": 3, "xlong": 4}
 POLL_S = 0.25
+OF_THE_NODE = ("library", "nouveau", "missing_gpu")
 # dcgmi's flags for its own logs and timers. The engine always samples twice a second, and keeps the report.
 WITHOUT_EFFECT = ("--check-interval", "--watch-frequency", "--statspath", "--debugLogFile", "--debugLevel", "-d")
 
@@ -168,8 +169,11 @@ def _conclude(reports: list[types.Diagnostic], arguments: argparse.Namespace, wa
             results.print_table(report, arguments.verbose)
     if code:
         unknown = reports[-1]["reason"] or "not every test ran, so this says nothing good or bad of the GPUs"
-        faulty = sorted({r["gpu"] for r in reports[-1]["results"] if r["status"] in ("fail", "warn")})
-        raise Failure(code, f"the diagnostic found fault with GPU {', '.join(map(str, faulty))}" if faulty else unknown)
+        faults = [
+            (r["gpu"], f["kind"]) for r in reports[-1]["results"] for f in r["findings"] if f["status"] != "not_run"
+        ]
+        faulty = dict.fromkeys("the node" if kind in OF_THE_NODE else f"GPU {gpu}" for gpu, kind in faults)
+        raise Failure(code, f"the diagnostic found fault with {', '.join(faulty)}" if faulty else unknown)
 
 
 def _list(client: Client, arguments: argparse.Namespace) -> None:

@@ -12,7 +12,7 @@ from dcgmi_py.diagnostics import parameters, results
 from dcgmi_py.diagnostics.blame import pairs
 from dcgmi_py.diagnostics.launch import command_line, launch, parse_hosts
 from dcgmi_py.exits import Exit, Failure, exit_for
-from dcgmi_py.output import Row, print_json
+from dcgmi_py.output import Row, note, print_json
 
 EXAMPLE = "dcgmi_py mndiag --hostList 'node1;node2;node3'"
 TEST = "mnubergemm"
@@ -61,6 +61,8 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
     else:
         print("The multi-node diagnostic did not pass." if code else "Successfully ran multi-node diagnostic.")
         _print_table(nodes, code, arguments.verbose)
+    if len(hosts) < 3 and not any(name.endswith("bandwidth") for name in parameters.parse(arguments.parameters)):
+        note("the speed was not judged: that needs three nodes to compare, or -p min_bandwidth=GB_PER_S.")
     if code:
         causes = [f"{node['host']}: {node['trouble']['message']}" for node in nodes if node["trouble"]]
         named = f"the diagnostic found fault with {', '.join(_faulty(nodes))}" if _faulty(nodes) else ""

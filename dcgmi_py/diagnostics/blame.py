@@ -34,17 +34,24 @@ def blame(
 
     # A slow node is slow with every partner, and each of those has a faster one.
     rates = {place: found for place, result in results.items() if (found := pairs(result, "gb_per_s"))}
-    usual = median_high([max(found.values()) for found in rates.values()] or [0])
-    tolerance, minimum = settings["slower_than_siblings_pcnt"] / 100, settings["min_bandwidth"]
-    floor = max(minimum, usual * (1 - tolerance) if tolerance else 0)
-    slow = {place for place, found in rates.items() if max(found.values()) < floor}
-    for place, found in rates.items():
-        if place in slow:
-            best = max(found.values())
-            wanted = f"the minimum is {minimum:g}" if best < minimum else f"the usual is {usual:g}"
-            hold(place, "slow_node", f"its best rate with another node is {best:g} GB/s, where {wanted}")
-        elif under := [names[n] for n, rate in found.items() if rate < minimum and (n, place[1]) not in slow]:
-            hold(place, "slow_node", f"its rate is under {minimum:g} GB/s with {', '.join(under)[:200]}")
+    share = 1 - settings["slower_than_siblings_pcnt"] / 100 if settings["slower_than_siblings_pcnt"] else 0
+    minimum, slow = settings["min_bandwidth"], set[Place]()
+    for position in {position for _, position in rates}:  # GPUs at other places may be further from the network.
+        alike = {node: found for (node, at), found in rates.items() if at == position}
+        usual_best = median_high([max(found.values()) for found in alike.values()])
+        floor = max(minimum, share * median_high([rate for found in alike.values() for rate in found.values()]))
+        laggards = {node for node, found in alike.items() if max(found.values()) < max(minimum, share * usual_best)}
+        for node, found in alike.items():
+            if node in laggards:
+                best = max(found.values())
+                wanted = f"the minimum is {minimum:g}" if best < minimum else f"the usual is {usual_best:g}"
+                message = f"its best rate with another node is {best:g} GB/s, where {wanted}"
+            elif under := [names[other] for other, rate in found.items() if rate < floor and other not in laggards]:
+                message = f"its rate is under {floor:.3g} GB/s with {', '.join(under)[:200]}: check the path between"
+            else:
+                continue
+            slow.add((node, position))
+            hold((node, position), "slow_node", message)
 
     # Of the two ends of a corrupted exchange, the one that is in more of them is to blame.
     corrupted = {

@@ -47,20 +47,15 @@ def parse_hosts(text: str) -> list[Host]:
 
 def command_line(launcher: str, flags: Sequence[str], hosts: Sequence[Host], order: dict[str, object]) -> list[str]:
     """Either one puts the ranks on the hosts in the order of the list. srun reads it from $SLURM_HOSTFILE."""
-    rank = [*PYTHON, "dcgmi_py.diagnostics.rank", json.dumps(order).encode().hex()]
+    rank = [*PYTHON, "dcgmi_py.diagnostics.rank"]
+    first = [*rank, json.dumps(order).encode().hex()]  # It tells the others. mpirun hangs on a very long line.
     if launcher == "srun":
-        return ["srun", f"--ntasks={len(hosts)}", "--distribution=arbitrary", "--kill-on-bad-exit", *flags, *rank]
+        return ["srun", f"--ntasks={len(hosts)}", "--distribution=arbitrary", "--kill-on-bad-exit", *flags, *first]
     program = os.environ.get("DCGM_MNDIAG_MPIRUN_PATH", "mpirun")
-    places = [word for host in hosts for word in (":", "-np", "1", "--host", host["host"], *rank)]
-    return [
-        program,
-        "--oversubscribe",
-        "--bind-to",
-        "none",
-        *["--allow-run-as-root"] * (not os.geteuid()),
-        *flags,
-        *places[1:],
-    ]
+    words = [program, "--oversubscribe", "--bind-to", "none", *["--allow-run-as-root"] * (not os.geteuid()), *flags]
+    for number, host in enumerate(hosts):
+        words += [*[":"] * bool(number), "-np", "1", "--host", host["host"], *(rank if number else first)]
+    return words
 
 
 def launch(command: Sequence[str], hosts: Sequence[Host]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""One node's MPI rank. It speaks only to that node's engine, on loopback, so no token crosses the network.
+"""One node's MPI rank. It speaks only to that node's engine, so no token crosses the network.
 
 All ranks go in step: each does its part, and then learns how it went for every other.
 """
@@ -14,7 +14,7 @@ from typing import Any
 
 from dcgmi_py import Client, ClientError, Refused, Unreachable, types
 from dcgmi_py.diagnostics.blame import blame
-from dcgmi_py.locations import read_token
+from dcgmi_py.locations import API_PORT, local_engine, read_token
 from dcgmi_py.signals import catching_signals
 
 MARK = "mndiag:"  # Before each line for the coordinator. The launcher writes there too.
@@ -65,7 +65,7 @@ class Rank:
         order, host = self._order, self._order["hosts"][self._node]
         path = order["token_file"] and order["token_file"].replace("{host}", host["host"])
         token = read_token(path.replace("{port}", str(host["port"]))) if path else None
-        self._client = Client(f"127.0.0.1:{host['port']}", token=token)
+        self._client = Client(local_engine() if host["port"] == API_PORT else f"127.0.0.1:{host['port']}", token=token)
         options = {key: order[key] for key in ("parameters", "force", "ttl_s")}
         self._lease = self._client.take_lease(order["coordinator"], entities=host["gpus"], **options)
         return self._lease
@@ -82,7 +82,8 @@ class Rank:
             raise Refused(409, "stopped", report["reason"])
         for result in report["results"]:
             if result["status"] not in ("pending", "running") and "all_reduce_wrong_words" not in result["figures"]:
-                raise Refused(409, "dropped_out", f"GPU {result['gpu']} has dropped out")
+                causes = "; ".join(found["message"] for found in result["findings"])
+                raise Refused(409, "dropped_out", f"GPU {result['gpu']} has left the test: {causes}")
         try:
             return self._client.renew_lease(number)
         except Refused as refusal:
@@ -121,9 +122,12 @@ def main() -> None:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         sys.exit(f"MPI cannot be loaded ({error}): install the extra `hostengine[mndiag]` and an MPI on every node")
-    order = json.loads(bytes.fromhex(sys.argv[1]))  # In hex, since a launcher may pass it through a shell.
-    if (size := MPI.COMM_WORLD.Get_size()) != len(order["hosts"]):
-        sys.exit(f"MPI has {size} ranks for {len(order['hosts'])} hosts: mpi4py and the launcher are of different MPIs")
+    text = MPI.COMM_WORLD.bcast("".join(sys.argv[1:]))  # In hex, since a launcher may pass it through a shell.
+    order = json.loads(bytes.fromhex(text)) if text else None
+    if not order or MPI.COMM_WORLD.Get_size() != len(order["hosts"]):
+        sys.exit(
+            "the ranks do not see each other: srun may need --launcher-flags=--mpi=pmix, or mpi4py has another MPI"
+        )
     with catching_signals() as signals:
         Rank(MPI.COMM_WORLD, order, signals).run()
 

@@ -296,7 +296,10 @@ class Machine:
         link.symlink_to(f"../../devices/{card.address}")
         os.link(link, keepsake, follow_symlinks=False)  # Unlike sysfs, a disk would use the inode again.
         (self.root / _device(card) / "driver").symlink_to("../../drivers/nvidia")
-        self._write(f"{_proc(card)}/information", f"GPU UUID: \t {card.uuid}\nDevice Minor: \t {card.minor}")
+        self._write(
+            f"{_proc(card)}/information",
+            f"Model: \t {MODELS[card.model].name} (simulated)\nGPU UUID: \t {card.uuid}\nDevice Minor: \t {card.minor}",
+        )
 
     def _unlink(self, card: Card) -> None:
         card.leaving = card.minor is not None

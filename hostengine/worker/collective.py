@@ -47,6 +47,7 @@ class Member:
 
         times, wrong = [], 0
         for _ in range(EXCHANGES):
+            self._received[...] = 0
             times.append(self._gpu.seconds(once))
             wrong += self._gpu.differences(self._received, expected)
         return min(times), wrong  # The first has the connection in it, and any may have a wait for the peer.
@@ -98,3 +99,5 @@ def mnubergemm(bench: Bench) -> None:
             bench.measure("all_reduce_wrong_words", total_wrong)
             break
     member.leave()
+    if member.ranks == 1:
+        raise CannotRun("team", "there is only one GPU, so no data has crossed any link")

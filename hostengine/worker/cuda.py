@@ -16,13 +16,14 @@ class CannotRun(Exception):
 
 
 class Cuda:
-    def __init__(self, uuid: str, bus_id: str, peers: Sequence[str]) -> None:
+    def __init__(self, uuid: str, bus_id: str, peers: Sequence[str], loaded: Callable[[], None]) -> None:
         """The GPU becomes CUDA's device 0, and its peers the next ones."""
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join([uuid, *peers])
         try:
             self.xp, self.host, self._cupyx = import_module("cupy"), import_module("numpy"), import_module("cupyx")
         except ImportError as error:
             raise CannotRun("no_cuda", f"CuPy cannot be loaded: {str(error).strip()[-300:]}") from None
+        loaded()
         self._runtime = self.xp.cuda.runtime
         # CuPy hands the 16 bytes over as a C string, which ends at a zero byte. So the address is checked too.
         got, found_at = self._runtime.getDeviceProperties(0)["uuid"][:16], self._runtime.deviceGetPCIBusId(0)
@@ -31,7 +32,7 @@ class Cuda:
             raise CannotRun("wrong_gpu", f"CUDA gave the GPU at {found_at} in place of {uuid} at {bus_id}")
         self.peers = len(peers)
         self.free_bytes, self.total_bytes = self._runtime.memGetInfo()
-        self.chunk_words: int = min(CHUNK_BYTES, self.total_bytes // 16) // 8
+        self.chunk_words: int = min(CHUNK_BYTES, self.total_bytes // 64) // 8
 
     def chunk(self) -> Array:
         return self.xp.empty(self.chunk_words, "uint64")

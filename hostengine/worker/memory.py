@@ -10,7 +10,7 @@ from hostengine.worker.cuda import Array, Cuda
 ONES = 2**64 - 1
 BYTES = ONES // 255  # Times a byte, it gives that byte eight times.
 SCRAMBLE = 0x9E3779B97F4A7C15
-SPARE_CHUNKS = 4  # For the addresses, and what a pattern is computed in.
+SPARE_CHUNKS = 7  # For the addresses, what a pattern is computed in, and the kernels.
 FADE_S = 60
 ALLOCATION = {"minimum_allocation_percentage": Number(75, 0, 100)}
 

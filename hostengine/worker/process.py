@@ -16,6 +16,7 @@ PR_SET_PDEATHSIG = 1
 CUDA_ERRORS = ("CUDARuntimeError", "CUDADriverError", "CUBLASError")
 # Uncorrectable ECC and NVLink errors. Any other status that comes before the first result may be the installation's.
 HARDWARE_STATUSES = (214, 220)
+UNFIT = ("NOT_INITIALIZED", "ARCH_MISMATCH", "NOT_SUPPORTED", "NO_BINARY")  # The libraries do not suit this GPU.
 
 
 def serve() -> NoReturn:
@@ -35,7 +36,10 @@ def serve() -> NoReturn:
 def _run(order: dict[str, Any], tell: Callable[..., None]) -> None:
     has_worked = False
     try:
-        gpu = Cuda(order["uuid"], order["bus_id"], order["peers"])
+        # Host memory is then on the GPU's own side of the machine. A far buffer would read as a slow link.
+        if cpus := os.sched_getaffinity(0) & set(order["cpus"] or ()):
+            os.sched_setaffinity(0, cpus)
+        gpu = Cuda(order["uuid"], order["bus_id"], order["peers"], lambda: tell(has_loaded=True))
         _try_out(gpu)
         tell(has_worked=(has_worked := True))
         if load := TESTS[order["test"]].load:
@@ -56,6 +60,8 @@ def _kind_of(error: Exception, has_worked: bool) -> str:
     name, status = type(error).__name__, getattr(error, "status", None)
     if isinstance(error, MemoryError) or "ALLOC" in str(error).upper() or "OUT_OF_MEMORY" in str(error):
         return "no_memory"
+    if any(word in str(error) for word in UNFIT):
+        return "no_cuda"
     if name in CUDA_ERRORS and (has_worked or status in HARDWARE_STATUSES):
         return "cuda_error"
     return "team" if name == "NcclError" else "worker" if has_worked else "no_cuda"

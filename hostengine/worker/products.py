@@ -4,13 +4,20 @@ import time
 from math import isqrt
 
 from hostengine.worker.catalogue import Bench, Number, Parameter, lasting, offered
+from hostengine.worker.cuda import Array
 
 BATCH = 8  # Products that run back to back, before they are checked.
 MATRICES = 2 * BATCH  # Room for all that is on the GPU at once.
 # The type, and how far a row of the first product may be from the host's, for its length.
 PRECISIONS = {"h": ("float16", 1e-2), "s": ("float32", 1e-4), "d": ("float64", 1e-11)}
 SIZE = {"matrix_dim": Number(8192, 64, 32_768)}
+ROWS = 256
 PULSE_S = 0.05
+
+
+def _blocks(matrix: Array) -> list[Array]:
+    """The host never holds a whole matrix."""
+    return [matrix[start : start + ROWS] for start in range(0, len(matrix), ROWS)]
 
 
 class Products:
@@ -21,14 +28,18 @@ class Products:
         self.dtype, tolerance = PRECISIONS[precision]
         self._size = size = min(int(bench["matrix_dim"]), isqrt(gpu.free_bytes // MATRICES // 8) // 8 * 8)
         random = host.random.default_rng(0)
-        left, right = (random.uniform(-1, 1, (size, size)).astype(self.dtype) for _ in range(2))
-        self._left, self._right = gpu.xp.asarray(left), gpu.xp.asarray(right)
+        self._left, self._right = (gpu.xp.empty((size, size), self.dtype) for _ in range(2))
+        for rows in (*_blocks(self._left), *_blocks(self._right)):
+            rows.set(random.uniform(-1, 1, rows.shape).astype(self.dtype))
         self._results = [gpu.xp.empty((size, size), self.dtype) for _ in range(BATCH)]
         self._expected = gpu.xp.matmul(self._left, self._right, out=gpu.xp.empty((size, size), self.dtype))
         self._operations = self._seconds = self.best_gflops = 0.0
 
-        probe, first = random.choice([-1.0, 1.0], size), self._expected.get().astype("float64")
-        offsets = abs(first @ probe - left.astype("float64") @ (right.astype("float64") @ probe))
+        def times(matrix: Array, vector: Array) -> Array:
+            return host.concatenate([rows.get().astype("float64") @ vector for rows in _blocks(matrix)])
+
+        probe = random.choice([-1.0, 1.0], size)
+        offsets = abs(times(self._expected, probe) - times(self._left, times(self._right, probe)))
         if wrong := size - int(host.count_nonzero(offsets <= tolerance * size / 3)):  # A row's length is size / 3.
             bench.fail("wrong_product", f"rows of a {self.dtype} product that differ from the host's: {wrong}")
 
@@ -39,6 +50,8 @@ class Products:
     def batch(self) -> float:
         """Returns how many billion operations it did."""
         gpu, results = self._bench.gpu, iter(self._results)
+        for result in self._results:  # Or a product that is never written would pass as the one before.
+            result[...] = 0
         seconds = BATCH * gpu.seconds(lambda: gpu.xp.matmul(self._left, self._right, out=next(results)), BATCH)
         if wrong := sum(gpu.differences(result, self._expected) for result in self._results):
             self._bench.fail(

@@ -149,7 +149,8 @@ def test_a_real_gpu_passes_each_load_and_gets_its_memory_back(engine, name):
 @pytest.mark.skipif(not find_spec("mpi4py") or not shutil.which("mpirun"), reason="needs the extra mndiag, and MPI")
 def test_real_nccl_sums_over_this_nodes_gpus(engine):
     flags = ["--hostList", engine.address, "--node-token-file", engine.state_dir / "token", "-p", "time_to_run=5"]
-    (node,) = json.loads(run([command("dcgmi_py"), "mndiag", *flags, "--format", "json"]).stdout)
+    exits = 0 if len(engine.client.gpus()) > 1 else 198  # A lone GPU makes the calls, and proves no link.
+    (node,) = json.loads(run([command("dcgmi_py"), "mndiag", *flags, "--format", "json"], exits).stdout)
     assert {result["figures"]["all_reduce_wrong_words"] for result in node["report"]["results"]} == {0}
 
 

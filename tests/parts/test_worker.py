@@ -16,9 +16,10 @@ from hostengine.worker.collective import partners
 def test_a_worker_refuses_a_gpu_that_is_not_the_one_it_was_given(tmp_path):
     card = Machine.build(tmp_path, ["h100"]).world.cards[0]
     order = {"test": "memory", "uuid": card.uuid, "bus_id": "00000000:99:00.0", "peers": [], "parent": os.getpid()}
+    order["cpus"] = None
     worker = [sys.executable, "-m", "hostengine.sim.worker", tmp_path]
     lines = subprocess.run(worker, input=json.dumps(order), capture_output=True, text=True).stdout.splitlines()
-    assert [json.loads(line).get("finding") for line in lines] == ["wrong_gpu", None]
+    assert [json.loads(line).get("finding") for line in lines] == [None, "wrong_gpu", None]
 
 
 @pytest.mark.parametrize("nodes", [1, 2, 3, 8, 71, 72])
@@ -46,7 +47,16 @@ def test_blame_falls_on_the_common_end_and_on_all_where_there_is_none():
     assert blamed(5, wrong=lambda *pair: bool({1, 3} & {*pair}), reduced=1) == [1, 3]
     assert blamed(2, wrong=lambda own, other: own) == [0, 1]
     assert blamed(3, reduced=1) == blamed(3, min_bandwidth=50) == blamed(3, min_all_reduce_bandwidth=35) == [0, 1, 2]
-    assert blamed(4, rate=lambda *pair: 10 if {*pair} == {0, 2} else 40, min_bandwidth=20) == [0, 2]
+    assert blamed(4, rate=lambda *pair: 10 if {*pair} == {0, 2} else 40) == [0, 2]
+
+
+def test_a_gpu_is_compared_only_with_those_at_its_place():
+    def node(own):
+        rates = ({f"node_{n}_gb_per_s": rate for n in range(4) if n != own} for rate in (24, 12))
+        return [{"gpu": gpu, "figures": figures} for gpu, figures in enumerate(rates)]
+
+    settings = {"slower_than_siblings_pcnt": 30, "min_bandwidth": 0, "min_all_reduce_bandwidth": 0}
+    assert blame(list(map(node, range(4))), "abcd", settings) == [[]] * 4
 
 
 def test_host_lists():

@@ -230,6 +230,30 @@ def test_attach_and_detach_stop_a_diagnostic_and_say_so(server, change):
     assert not workers_on(server, 0)
 
 
+def test_a_detach_between_two_tests_leaves_no_worker(engine):
+    (driver,) = engine.children
+    lease = engine.client.take_lease("a script")
+    os.kill(driver, signal.SIGSTOP)  # The load now waits for its first reading.
+    engine.client.start_lease(lease["id"], 0, [3], None)
+    engine.client.detach_driver(wait_s=0)
+    assert (outcome(engine, lease)["stopped_by"], engine.children) == ("detach", [])
+
+
+def test_a_load_that_hangs_on_the_way_meets_its_deadline(engine):
+    report = loading(engine, 0, parameters={"test_duration": 12, "deadline": 13})
+    until(lambda: engine.client.diagnostic(report["id"])["results"][1]["figures"])
+    engine.machine.set_value(0, "work_hangs", 1)
+    (found,) = outcome(engine, report)["results"][1]["findings"]
+    assert (found["kind"], found["message"]) == ("hang", "the test did not end within 13 s")
+
+
+def test_a_missing_gpu_fails_a_diagnostic_of_the_whole_node(engine):
+    engine.machine.remove(2, 30)
+    until(lambda: engine.client.node()["problems"])
+    assert "fault with the node" in engine.cli("diag", "-r", 1, exits=226).stderr
+    engine.cli("diag", "-r", 1, "-i", 0)
+
+
 def test_detached_gpus_are_skipped_and_only_those_is_an_error(engine):
     engine.unbind(1)
     report = diagnose(engine, 1, entities=[0, 1])
@@ -274,6 +298,7 @@ def test_a_bad_request_is_refused_by_name_and_starts_nothing(engine):
         (["-r", 3, "-p", "diagnostic.precision=q"], 255, "letters hsd"),
         (["-r", 3, "-p", "a=1", "-p", "A=2"], 254, "twice"),
         (["-r", 3, "-p", "diagnostic.test_duration=60", "-t", 30], 255, "over the 60 s"),
+        (["-r", 3, "-p", "deadline=5"], 255, "must be over its 180 s"),
         (["-r", 1, "-i", 0, "-g", 0], 254, "either"),
         ([], 254, "give one of"),
     ]:

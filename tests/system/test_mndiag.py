@@ -75,7 +75,7 @@ def test_the_node_that_corrupts_data_is_named(cluster, mndiag):
 
 def test_a_node_that_hangs_is_named_and_the_others_are_let_go(cluster, mndiag):
     cluster[1].machine.set_value(0, "work_hangs", 1)
-    found = kinds(run([*mndiag, "-p", "deadline=24", "--format", "json"], exits=205).stdout)
+    found = kinds(run([*mndiag, "-p", "deadline=24;time_to_run=0", "--format", "json"], exits=205).stdout)
     assert ["hang" in each for each in found] == [False, True, False]
     assert [(engine.client.leases(), len(engine.children)) for engine in cluster] == [([], 1)] * 3
 

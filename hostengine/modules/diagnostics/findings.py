@@ -13,6 +13,7 @@ SERVICE = "Reset the GPU and run this again. If it returns, take the GPU out of 
 SPEED = "Compare its clocks, power limit and temperature with its siblings'. If they are alike, have it serviced"
 LINK = "Reseat the card, and check its riser, its NVLinks and the slot's settings in the firmware"
 NETWORK = "Check that node's network adapters, cables and switch ports, then run `dcgmi_py diag -r 2` on it"
+INSTALL = "Install the driver's libcuda and the extra `hostengine[diag]`, and load nvidia_uvm: see `dcgmi_py doctor`"
 COOLING = "Check the fans, the airflow and the inlet temperature"
 
 
@@ -27,6 +28,7 @@ class Kind(NamedTuple):
 KINDS = {
     "library": Kind("fail", 22, LIBRARY, CONFIG, "Finish the driver's upgrade, or undo it"),
     "nouveau": Kind("fail", 23, SETUP, CONFIG, "Put nouveau on the kernel's list of modules not to load, and reboot"),
+    "missing_gpu": Kind("warn", 20, HARDWARE, TRIAGE, "Find the card, or see `dcgmi_py set --forget-slot`"),
     "permissions": Kind("warn", 18, SETUP, CONFIG, "Run `nvidia-modprobe -u -c 0`, and check the file's mode"),
     "persistence": Kind("warn", 29, SETUP, CONFIG, "Start nvidia-persistenced"),
     "pcie_width": Kind("warn", 46, PCIE, CONFIG, f"{LINK}. For a narrow slot, give software.expected_pci_width"),
@@ -55,7 +57,7 @@ KINDS = {
     "replays": Kind("fail", 3, PCIE, MONITOR, LINK),
     "hot": Kind("fail", 42, THERMAL, TRIAGE, COOLING),
     "throttled": Kind("fail", 43, VIOLATION, TRIAGE, f"{COOLING}, and the power supplies"),
-    "no_cuda": Kind("not_run", 22, LIBRARY, CONFIG, "Install the driver's libcuda, and the extra `hostengine[diag]`"),
+    "no_cuda": Kind("not_run", 22, LIBRARY, CONFIG, INSTALL),
     "wrong_gpu": Kind("not_run", 59, CUDA, CONFIG, "Check which GPUs the engine's container or cgroup may open"),
     "no_memory": Kind("not_run", 56, CUDA, CONFIG, "End what else uses the GPU's memory, or change the parameters"),
     "mig": Kind("not_run", 74, SETUP, CONFIG, "Turn MIG off for the test"),

@@ -50,6 +50,9 @@ class Plan:
             known = {name: value for name, value in given.items() if _targets(name)}
             self._models[model.lower()] = _parse(known)
             self.unused[model.lower()] = sorted(given.keys() - known.keys())
+        for test, model in ((test, model) for test in self.tests if test.load for model in (None, *self._models)):
+            if deadline_s(settings := self.settings(test, model)) <= _duration_s(settings):
+                raise Refusal(Code.INVALID, f"the deadline of {test.name} must be over its {_duration_s(settings):g} s")
         if request.timeout_s is not None:
             require_range("timeout_s", request.timeout_s, 1, 60 * DAY_S)
             lasts = sum(float(self._given.get((test.name, "test_duration"), 0)) for test in self.tests)
@@ -73,8 +76,11 @@ def describe_tests() -> list[types.DiagnosticTest]:
 
 
 def deadline_s(settings: Settings) -> float:
-    duration = settings.get("test_duration", settings.get("time_to_run", 0))
-    return float(settings["deadline"]) or float(duration) + SLACK_S
+    return float(settings["deadline"]) or _duration_s(settings) + SLACK_S
+
+
+def _duration_s(settings: Settings) -> float:
+    return float(settings.get("test_duration", settings.get("time_to_run", 0)))
 
 
 def _defaults(test: Test) -> Settings:

@@ -28,7 +28,7 @@ from hostengine.worker import Test
 from hostengine.worker.catalogue import Team
 
 SAMPLE_S = 0.5
-OPENING_S = 120  # For CuPy to load, and to run its first kernel.
+OPENING_S = 120  # For CuPy to load, and again for CUDA to run its first kernel.
 XID_LAG_S = 0.3  # An XID that ended a test is in the kernel log by then.
 
 
@@ -43,7 +43,8 @@ class Workshop(NamedTuple):
 
 
 class Run:
-    def __init__(self, shop: Workshop, plan: Plan, gpus: Sequence[Gpu], report: Report) -> None:
+    def __init__(self, shop: Workshop, plan: Plan, gpus: Sequence[Gpu], report: Report, is_of_node: bool) -> None:
+        self._is_of_node = is_of_node  # No GPUs were named, so a missing one counts.
         self.plan, self.gpus, self.report = plan, gpus, report
         self.stopped: asyncio.Future[tuple[types.StopCause, str]] = asyncio.get_running_loop().create_future()
         self.witnesses: dict[Gpu, Witness] = {}  # Of the loads that run now.
@@ -88,6 +89,8 @@ class Run:
     ) -> None:
         result, settings = self.report.begin(test, gpu), self._settings(test, gpu)
         observer = Witness(await self._read(gpu, witness.FIELDS), settings, self.plan.request.ignored_clock_events)
+        if self.stopped.done():
+            return
         buses = {other.binding.bus_id for other in self.gpus}
         self._wirings[gpu] = any(link.is_switched or link.remote in buses for link in observer.links_up)
         if obstacle := _sickness(gpu) or observer.obstacle():
@@ -105,8 +108,8 @@ class Run:
             elif "rendezvous" in message and announce:
                 announce(message["rendezvous"])
 
-        order = {"test": test.name, "uuid": gpu.uuid, "bus_id": gpu.binding.bus_id, "settings": settings}
-        order |= {"peers": [peer.uuid for peer in peers], "team": team}  # type: ignore[dict-item]
+        order: Message = {"test": test.name, "uuid": gpu.uuid, "bus_id": gpu.binding.bus_id, "settings": settings}
+        order |= {"peers": [peer.uuid for peer in peers], "team": team, "cpus": observer.cpus}
         self.workers.pop(gpu, None)
         self.witnesses[gpu], worker = observer, Worker([gpu, *peers], order, hear)
         try:
@@ -116,6 +119,8 @@ class Run:
             observer.note(after := await self._read(gpu, witness.SAMPLED))
         finally:
             del self.witnesses[gpu]
+            if not worker.exited.is_set():
+                worker.kill()
             result["figures"] |= observer.figures
             self.report.add(result, observer.faults())  # They hold, also if the run is stopped.
         if worker.is_killed and not ending and not worker.is_done and not result["findings"]:
@@ -135,9 +140,10 @@ class Run:
         self.workers[worker.gpus[0]] = worker
         self._shop.workers.add(worker)
         self._engine.spawn(own())
+        await self._engine.until(lambda: worker.has_loaded or worker.is_over, OPENING_S)
         # A node that hangs by itself must show before the others give up on it.
         start, opening_s = time.monotonic(), min(OPENING_S, seconds / 2 if is_in_team else seconds)
-        if await self._engine.until(lambda: worker.has_worked or worker.is_over, opening_s):
+        if worker.has_loaded and await self._engine.until(lambda: worker.has_worked or worker.is_over, opening_s):
             await self._engine.until(lambda: worker.is_over, start + seconds - time.monotonic())
         was_killed, is_late = worker.is_killed, not worker.is_over
         if not worker.exited.is_set():
@@ -146,6 +152,8 @@ class Run:
             return finding("hang", "the worker is stuck in the kernel, and outlives SIGKILL")
         if worker.is_done or was_killed:
             return None
+        if is_late and not worker.has_loaded:
+            return finding("worker", f"CuPy did not load within {OPENING_S} s")
         if is_late and not worker.has_worked:
             return finding("hang", f"CUDA did not answer on this GPU within {opening_s:g} s")
         if is_late and is_in_team:
@@ -162,6 +170,8 @@ class Run:
             self.report.end(result, [sickness])
             return
         found = list(software.check(self._node, shop.examiner, gpu, values, settings))
+        if self._is_of_node:
+            found += software.check_count(self._node)
         if not settings["skip_device_test"]:
             minor = gpu.identity.minor if gpu.identity else None
             found += await asyncio.to_thread(software.check_device_files, shop.host_root, minor)

@@ -142,7 +142,8 @@ class Diagnostics(Module):
             for gpu in (gpu for gpu in gpus if gpu.state is GpuState.OK):
                 _require_idle(gpu, values[gpu])
         number = self._node.definitions.last_diagnostic + 1
-        run = self.running[number] = Run(self._shop, plan, gpus, Report(self._engine, number, plan, values, skipped))
+        report = Report(self._engine, number, plan, values, skipped)
+        run = self.running[number] = Run(self._shop, plan, gpus, report, is_of_node=entities is None and not group)
         self._keep(run.report.document)
         self._tell("started", f"has started on GPU {', '.join(str(gpu.id) for gpu in gpus)}", run.report.document)
         return run

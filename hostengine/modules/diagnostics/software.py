@@ -47,6 +47,10 @@ def check(node: Node, examiner: Examiner, gpu: Gpu, values: Values, settings: Se
     yield from unread({**gaps, **{field: values[field] for field in own}})
 
 
+def check_count(node: Node) -> list[Finding]:
+    return [finding("missing_gpu", p.message) for p in node.problems if p.kind in ("slot_empty", "too_few_gpus")]
+
+
 def unread(values: Values) -> Iterator[Finding]:
     """What a model does not have is no gap."""
     gaps = [

@@ -5,7 +5,7 @@ from typing import cast
 
 from dcgmi_py.types import Finding
 from hostengine.core.fields import Missing, named
-from hostengine.core.records import LINKS, Link
+from hostengine.core.records import LINKS, PLACE, Link, Place
 from hostengine.core.xids import meaning
 from hostengine.modules.diagnostics.findings import ISOLATE, KINDS, TRIAGE, finding
 from hostengine.modules.diagnostics.plan import Settings
@@ -19,7 +19,7 @@ GENERATION, WIDTH, POWER_LIMIT = map(named, ("PCIE_LINK_GEN", "PCIE_LINK_WIDTH",
 MAX_TEMP, SLOWDOWN_TEMP, MAX_MEMORY_TEMP = map(named, ("GPU_MAX_OP_TEMP", "SLOWDOWN_TEMP", "MEM_MAX_OP_TEMP"))
 MIG = named("MIG_MODE")
 SAMPLED = (*COUNTERS, TEMP, MEMORY_TEMP, POWER, CLOCK_EVENTS, GENERATION, WIDTH)
-FIELDS = (*SAMPLED, POWER_LIMIT, MAX_TEMP, SLOWDOWN_TEMP, MAX_MEMORY_TEMP, MIG, LINKS.id)
+FIELDS = (*SAMPLED, POWER_LIMIT, MAX_TEMP, SLOWDOWN_TEMP, MAX_MEMORY_TEMP, MIG, LINKS.id, PLACE.id)
 
 # The power cap is left out: a stress test is meant to reach it.
 SLOWDOWNS = {0x8: "a hardware slowdown", 0x20: "heat (software)", 0x40: "heat (hardware)", 0x80: "the power brake"}
@@ -37,6 +37,11 @@ class Witness:
     def links_up(self) -> list[Link]:
         links = self.before[LINKS.id]
         return [] if isinstance(links, Missing) else [link for link in cast(tuple[Link, ...], links) if link.is_up]
+
+    @property
+    def cpus(self) -> tuple[int, ...] | None:
+        place = self.before[PLACE.id]
+        return None if isinstance(place, Missing) else cast(Place, place).cpus
 
     @property
     def figures(self) -> dict[str, float]:

@@ -27,7 +27,7 @@ class Worker(asyncio.SubprocessProtocol):
 
     def __init__(self, gpus: Sequence[Gpu], order: Message, hear: Callable[[Message], None]) -> None:
         self.gpus, self.exited = gpus, asyncio.Event()
-        self.has_worked = self.is_whole = self.is_done = self.is_killed = False
+        self.has_loaded = self.has_worked = self.is_whole = self.is_done = self.is_killed = False
         self.output, self.code = b"", 0
         self._order, self._hear, self._received = order | {"parent": os.getpid()}, hear, b""
         self._transport: Any = None
@@ -75,6 +75,7 @@ class Worker(asyncio.SubprocessProtocol):
         for line in lines:
             with suppress(ValueError):  # A site's start-up code may print before the worker has taken stdout.
                 if isinstance(message := json.loads(line), dict) and not self.is_killed:
+                    self.has_loaded |= "has_loaded" in message
                     self.has_worked |= "has_worked" in message
                     self.is_whole |= "is_whole" in message
                     self.is_done |= "is_done" in message
