@@ -84,7 +84,7 @@ def _run(words: list[str], as_dcgmi: bool) -> None:
         sys.exit(0 if words else Exit.PARSE_ERROR)
     if name not in COMMANDS:
         raise Failure(Exit.BAD_PARAMETER, f"unknown subcommand {name!r}: start with one of {', '.join(COMMANDS)}")
-    _run_command(name, words)
+    _run_command(name, words[1:])
 
 
 def parser_of(name: str) -> Parser:
@@ -101,7 +101,7 @@ def parser_of(name: str) -> Parser:
 
 def _run_command(name: str, words: list[str]) -> None:
     command, parser = import_module(f"dcgmi_py.commands.{name}"), parser_of(name)
-    arguments = parser.parse_args(words[1:])
+    arguments = parser.parse_args(words)
 
     client = Client(
         local_engine() if arguments.host is None else arguments.host,

@@ -18,7 +18,7 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       priorityClassName: system-node-critical
       serviceAccountName: hostengine
-      hostPID: true # NVML shows only the processes of its caller's namespace.
+      hostPID: true # NVML and /proc show only the processes of their caller's namespace.
       terminationGracePeriodSeconds: 15
       containers:
         - name: hostengine

@@ -9,6 +9,7 @@ import subprocess
 
 import pytest
 
+from dcgmi_py.locations import SOCKET
 from hostengine.worker import TESTS
 from tests.harness import command, refused, run, until
 
@@ -309,8 +310,12 @@ def test_a_bad_request_is_refused_by_name_and_starts_nothing(engine):
 
 def test_with_no_engine_one_is_started_but_never_in_place_of_a_named_one(prepare, tmp_path):
     with socket.socket() as probe:
-        if not probe.connect_ex(("127.0.0.1", 5555)):
+        try:
+            probe.bind(("127.0.0.1", 5555))
+        except OSError:
             pytest.skip("something listens on the default port")
+    if os.path.exists(SOCKET):
+        pytest.skip("an engine has the default socket")
     (scratch := tmp_path / "scratch").mkdir()
     environment = {"DCGMI_ENGINE_FLAGS": "--simulate workstation", "TMPDIR": str(scratch)}
     assert "GPU2: Pass" in run([command("dcgmi_py"), "diag", "-r", "memory"], env=environment).stdout

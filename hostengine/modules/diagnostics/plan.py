@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from itertools import product
 
 from dcgmi_py import types
 from hostengine import worker
@@ -50,8 +51,8 @@ class Plan:
             known = {name: value for name, value in given.items() if _targets(name)}
             self._models[model.lower()] = _parse(known)
             self.unused[model.lower()] = sorted(given.keys() - known.keys())
-        for test, model in ((test, model) for test in self.tests if test.load for model in (None, *self._models)):
-            if deadline_s(settings := self.settings(test, model)) <= _duration_s(settings):
+        for test, device_id in product([test for test in self.tests if test.load], [None, *self._models]):
+            if deadline_s(settings := self.settings(test, device_id)) <= _duration_s(settings):
                 raise Refusal(Code.INVALID, f"the deadline of {test.name} must be over its {_duration_s(settings):g} s")
         if request.timeout_s is not None:
             require_range("timeout_s", request.timeout_s, 1, 60 * DAY_S)
