@@ -338,7 +338,12 @@ class Client:
         return self._http.request("POST", f"/v1/diagnostics/{_segment(diagnostic)}/stop", body)
 
     def leases(self) -> list[types.Lease]:
-        return self._http.request("GET", "/v1/leases")
+        try:
+            return self._http.request("GET", "/v1/leases")
+        except Refused as refusal:
+            if refusal.code == "unknown_route":  # The engine is of a release without them, and not yet restarted.
+                return []
+            raise
 
     def take_lease(self, coordinator: str, **options: object) -> types.Lease:
         return self._http.request("POST", "/v1/leases", {"coordinator": coordinator, **options})
@@ -359,6 +364,7 @@ class Client:
 
     def _wait(self, wait_s: float) -> float:
         """Without a lease to wait for, a silent engine is given up on as soon as ever."""
+        self._http.credential()  # Without one there is no need to ask anything.
         return wait_s if wait_s > 0 and self.leases() else 0
 
 

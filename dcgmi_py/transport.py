@@ -42,10 +42,13 @@ class Transport:
         self.simulated: bool | None = None  # Known from the first answer on.
 
     def request(self, method: str, path: str, body: object = None, extra_s: float = 0, **query: object) -> Any:
-        # On a Unix socket the engine knows who calls, and lets a user make some changes without the token.
-        token = None if method == "GET" else self._token_if_any() if self._socket_path else self._find_token()
+        token = None if method == "GET" else self.credential()
         with self._exchange(method, path, body, query, self._timeout_s + extra_s, token) as response:
             return json.loads(response.read() or "null")
+
+    def credential(self) -> tuple[str, str] | None:
+        """On a Unix socket the engine knows who calls, and lets a user make some changes without the token."""
+        return self._token_if_any() if self._socket_path else self._find_token()
 
     def read_secrets(self, path: str, is_required: bool = False) -> Any:
         """A read whose answer has more in it with the token."""

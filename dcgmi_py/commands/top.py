@@ -2,7 +2,7 @@ import argparse
 
 from dcgmi_py import Client
 
-EXAMPLE = "dcgmi_py top --host node7"
+EXAMPLE = "dcgmi_py top --once"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -56,7 +56,7 @@ def read_models(path: str) -> dict[str, dict[str, str]]:
             data = file.read(FILE_BYTES + 1)
         require(len(data) <= FILE_BYTES, f"{path} is over the limit of {FILE_BYTES // 1024} KiB")
         # Everything stays text, or the id 20e1 would be the number 200.
-        document = yaml.load(decode(data), yaml.BaseLoader)
+        document = yaml.load(decode(data).replace("\xa0", " "), yaml.BaseLoader)
     except OSError as error:
         raise Failure(Exit.BAD_USAGE, f"cannot read {path}: {error.strerror}") from None
     except (yaml.YAMLError, RecursionError) as error:

@@ -22,7 +22,7 @@ def configure(parser):
     parser.add_argument("command", nargs="*")
 
 main.COMMANDS["novel"] = "it's new: $(touch ran)"
-sys.modules["dcgmi_py.commands.novel"] = types.SimpleNamespace(configure=configure)
+sys.modules["dcgmi_py.commands.novel"] = types.SimpleNamespace(configure=configure, EXAMPLE="")
 main.main()
 """
 SHELLS = {
