@@ -142,6 +142,8 @@ class Engine:
     async def reviewed(self, watch: LiveWatch, module: Module) -> None:
         """Wait, briefly, until the module has seen a reading of these fields."""
         await self.first_reading(watch)
+        self._read_kernel_log()  # An epilog asks right after the XID that ended its job.
+        self._step()
         module.review(time.monotonic())
         self._step()
 

@@ -114,17 +114,19 @@ def retired_pages(e: Evidence) -> Verdict | None:
 
 @rule("memory", (RETIRING, REMAPPING), AT_RESET)
 def repair_pending(e: Evidence) -> Verdict | None:
-    return _if(e.total([RETIRING, REMAPPING]), WARNING, "bad memory waits for a reset to be replaced", IDLE_RESET)
+    return _if(
+        e.total([RETIRING, REMAPPING]), WARNING, "bad memory waits for a reset to be remapped or retired", IDLE_RESET
+    )
 
 
 @rule("memory", [REMAP_FAILED], NEVER)
 def row_remap_failed(e: Evidence) -> Verdict | None:
-    return _if(e[REMAP_FAILED], FAILURE, "a bad row of memory could not be replaced", SERVICE)
+    return _if(e[REMAP_FAILED], FAILURE, "a bad row of memory could not be remapped", SERVICE)
 
 
 @rule("memory", [REMAPPED], NEVER)
 def remapped_rows(e: Evidence) -> Verdict | None:
-    message = f"{e[REMAPPED]} rows of memory were replaced after uncorrected errors"
+    message = f"{e[REMAPPED]} rows of memory were remapped after uncorrected errors"
     return _if(e[REMAPPED] >= 512, WARNING, message, "Plan to have the GPU serviced")
 
 
