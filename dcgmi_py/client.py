@@ -239,6 +239,9 @@ class Client:
     def config(self, gpu: int | str) -> types.Config:
         return self._http.request("GET", f"/v1/gpus/{_segment(gpu)}/config")
 
+    def config_targets(self) -> list[types.ConfigTarget]:
+        return self._http.request("GET", "/v1/config-targets")
+
     def group_config(self, group: int = 0) -> list[types.Config]:
         return self._http.request("GET", f"/v1/groups/{_segment(group)}/config")
 

@@ -97,8 +97,9 @@ class Transport:
             connection.request(method, path, content, headers | {"Content-Type": "application/json"})
             with connection.getresponse() as response:
                 self.simulated = response.getheader(locations.SIMULATED_HEADER) == "true"
-                if response.status == 401 and token:
-                    raise _unauthorized(f"{origin} is not this engine's token")
+                if response.status == 401:
+                    lack = "only your own groups and jobs can be changed without the token"
+                    raise _unauthorized(f"{origin} is not this engine's token" if token else lack)
                 if response.status >= 300:
                     error = json.load(response)
                     raise Refused(response.status, error["code"], error["message"])

@@ -273,6 +273,12 @@ class Config(TypedDict):
     reset_required: bool
 
 
+class ConfigTarget(TypedDict):
+    gpu: int
+    uuid: str | None
+    target: Settings
+
+
 class Peer(TypedDict):
     """`path` is over PCIe, and `nvlinks` are this GPU's links that reach the peer. Null is "not known"."""
 

@@ -32,7 +32,7 @@ groups:
       - alert: GpuMissing
         # A card may be pulled during a planned detach, and none is bound without a driver. It fires at the attach.
         expr: |
-          max by (job, instance) (hostengine_node_problem{kind=~"slot_empty|too_few_gpus"}) == 1
+          max by (job, instance) (hostengine_node_problem{kind=~"slot_empty|too_few_gpus|reset_unfinished"}) == 1
           unless on (job, instance) hostengine_driver_state{state=~"detached|waiting"} == 1
         for: 5m
         labels: {severity: critical}

@@ -14,6 +14,7 @@ from contextlib import suppress
 from dcgmi_py.locations import API_PORT, SOCKET, join_address
 from dcgmi_py.version import dcgm_version
 from hostengine import main as engine
+from hostengine.options.exporter import METRICS_PORT
 
 START_S = 60
 END_S = 15
@@ -25,21 +26,28 @@ def main() -> None:
         if given.term:
             return _terminate(given.pid)
         flags = ["--listen", join_address(given.bind_interface.replace("ALL", "0.0.0.0"), given.port)]
-        flags += ["--metrics-listen", "127.0.0.1:9400"]  # DCGM's engine opens no port to the network either.
+        flags += [
+            "--metrics-listen",
+            f"127.0.0.1:{_metrics_port()}",
+        ]  # DCGM's engine opens no port to the network either.
         flags += ["--socket", path] if (path := given.domain_socket or (not os.geteuid() and SOCKET)) else []
         flags += ["--debug"] * (given.log_level in ("DEBUG", "VERB"))
         sys.argv[1:] = [*flags, *shlex.split(os.environ.get("HOSTENGINE_FLAGS", ""))]
-        # The lock is what says that the number in the file is an engine's, and not a later process's.
+        # The lock says that the number is an engine's, and not a later process's. No other user can take it.
+        lock = os.open(f"{given.pid}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         pid_file = os.open(given.pid, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644)
-        if not _lock(pid_file):
+        if not _lock(lock):
             sys.exit(f"Host engine already running with pid {os.read(pid_file, 20).decode().strip()}")
+        os.ftruncate(pid_file, 0)
         if not given.no_daemon:
             _daemonize(given.log_filename, given.port)
-        os.ftruncate(pid_file, 0)
         os.write(pid_file, f"{os.getpid()}\n".encode())
     except (OSError, ValueError) as error:
         sys.exit(f"nv-hostengine: {error}")
-    return engine.main()
+    try:
+        return engine.main()
+    finally:
+        os.ftruncate(pid_file, 0)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -59,6 +67,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--log-rotate", action="store_true", help="has no effect")
     add("--home-dir", help="has no effect")
     return parser
+
+
+def _metrics_port() -> int:
+    """The usual one if it is free. No script that was written for DCGM needs it."""
+    for port in (METRICS_PORT, 0):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)) as probe:
+            return int(probe.getsockname()[1])
+    return METRICS_PORT
 
 
 def _lock(file: int) -> bool:
@@ -91,11 +107,11 @@ def _daemonize(log_path: str, port: int) -> None:
 
 
 def _terminate(path: str) -> None:
-    with suppress(FileNotFoundError), open(path) as file:
-        if not _lock(file.fileno()):
+    with suppress(FileNotFoundError), open(f"{path}.lock") as lock, open(path) as file:
+        if not _lock(lock.fileno()):
             os.kill(int(file.read()), signal.SIGTERM)
             deadline = time.monotonic() + END_S
-            while not _lock(file.fileno()):
+            while not _lock(lock.fileno()):
                 if time.monotonic() > deadline:
                     sys.exit(f"nv-hostengine: the engine has not ended in {END_S} s")
                 time.sleep(0.1)

@@ -73,4 +73,5 @@ def spawn():
     yield start
     for process in processes:
         process.kill()
-        process.communicate()
+        with process:  # Closes its pipes, and waits.
+            pass

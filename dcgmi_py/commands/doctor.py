@@ -35,7 +35,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(client: Client, arguments: argparse.Namespace) -> None:
-    require(arguments.host is None, "doctor looks at this machine and at no engine, so it takes no --host")
+    is_default = arguments.host in (None, os.environ.get("DCGMI_HOST"))
+    require(is_default, "doctor looks at this machine and at no engine, so it takes no --host")
     require(os.path.isdir(arguments.host_root), f"--host-root {arguments.host_root} is not a folder")
     gpus = Gpus(host := Host(arguments.host_root))
     if arguments.healthcheck:

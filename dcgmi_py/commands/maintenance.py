@@ -1,7 +1,8 @@
 from __future__ import annotations
 
 import argparse
-import shlex
+import ctypes
+import os
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from dcgmi_py import Client, ClientError, Refused, types
 from dcgmi_py.arguments import add_command, add_wait, command_of
 from dcgmi_py.errors import NotRunning
 from dcgmi_py.exits import Exit, exit_for, not_started
+from dcgmi_py.forgotten import restoring
 from dcgmi_py.holding import origin
 from dcgmi_py.output import note_leases
 from dcgmi_py.signals import catching_signals
@@ -23,7 +25,8 @@ RESTART_S = 30  # The command may have restarted the engine.
 FABRIC_S = 120
 FABRIC = "DCGM_FI_DEV_FABRIC_MANAGER_STATUS"
 FABRIC_STATES = {1: "has not started", 2: "is still under way"}
-COMPUTE_MODES = ("default", "prohibited", "exclusive_process")
+PR_SET_CHILD_SUBREAPER = 36
+ORPHANS_S = 300
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,18 +39,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(client: Client, arguments: argparse.Namespace) -> None:
     command, before = command_of(arguments), client.driver()["version"]
     gpus = [gpu for gpu in client.gpus() if gpu["state"] != "detached" or gpu["reason"] == "requested"]
-    targets = {str(gpu["uuid"]): flags for gpu in gpus if (flags := _target_flags(client, gpu))}
+    targets, stopped = client.config_targets(), list[str]()
     note_leases(client, arguments.wait)
-    stopped: list[str] = []
-    try:
-        client.detach_driver(wait_s=arguments.wait)
-    except (Refused, KeyboardInterrupt) as error:
-        # The latch may hold even so, and the node must not be left unwatched for a command that never ran.
-        if getattr(error, "code", "detach_failed") == "detach_failed":
-            with suppress(ClientError):
-                client.attach_driver(wait_s=0)
-        raise
     with catching_signals() as signals:
+        try:
+            with catching_signals(interrupts=True):  # It may wait long for a lease.
+                client.detach_driver(wait_s=arguments.wait)
+        except (ClientError, KeyboardInterrupt) as error:
+            # The latch may hold even so, and the node must not be left unwatched for a command that never ran.
+            if getattr(error, "code", "detach_failed") == "detach_failed":
+                with suppress(ClientError):
+                    client.attach_driver(wait_s=0)
+            raise
         try:
             _say("The driver is detached.")
             code = _stop_services(stopped) if arguments.services else 0
@@ -56,7 +59,8 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
         finally:
             troubles = [_systemctl("start", service) for service in reversed(stopped)]
             troubles.append(_come_back(client, before, gpus))
-            _tell_forgotten(targets, arguments.host)
+            for advice in restoring(targets, arguments.host):
+                _say(advice)
         if arguments.services and not troubles[-1]:
             troubles.append(_check_fabric(client, signals))
     sys.exit(code or next(filter(None, troubles), 0))
@@ -71,6 +75,7 @@ def _say(text: str) -> None:
 def _execute(command: list[str], signals: list[int]) -> int:
     if signals:
         return 128 + signals[0]
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
     try:
         process = subprocess.Popen(command)
     except OSError as error:
@@ -86,7 +91,21 @@ def _execute(command: list[str], signals: list[int]) -> int:
             process.wait(0.2)
     code = process.returncode if process.returncode >= 0 else 128 - process.returncode
     _say(f"The command exited with {code}.")
+    if signals:
+        _await_orphans(signals)
     return code
+
+
+def _await_orphans(signals: list[int]) -> None:
+    """A signal may end a script and leave its installer running, which an attach would get in the way of."""
+    deadline, count, has_said = time.monotonic() + ORPHANS_S, len(signals), False
+    with suppress(ChildProcessError):
+        while time.monotonic() < deadline and len(signals) == count:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                if not has_said:
+                    _say(f"Waiting up to {ORPHANS_S} s for what it started. Another signal attaches at once.")
+                has_said = True
+                time.sleep(0.2)
 
 
 def _name_holders(client: Client) -> None:
@@ -152,31 +171,6 @@ def _come_back(client: Client, before: str | None, gpus: list[types.Gpu]) -> int
             _say(f"GPU {gpu['id']} at {gpu['pci_bus_id']} did not come back: {state}.")
             code = Exit.GPU_IS_LOST
     return code
-
-
-def _target_flags(client: Client, gpu: types.Gpu) -> str:
-    """The flags of `config --set` for what the GPU is meant to have."""
-    try:
-        target = client.config(gpu["id"])["target"] if gpu["state"] != "detached" else {}
-    except Refused as refusal:
-        _say(f"The settings of GPU {gpu['id']} cannot be noted: {refusal}.")
-        return ""
-    mode, ecc, watts = target.get("compute_mode"), target.get("ecc_mode"), target.get("power_limit_w")
-    values = {
-        "-P": watts and f"{watts:g}",
-        "-a": ",".join(map(str, target.get("application_clocks_mhz") or ())),
-        "--lockclocks": ",".join(map(str, target.get("locked_clocks_mhz") or ())),
-        "-c": mode and str(COMPUTE_MODES.index(mode)),
-        "-e": None if ecc is None else str(int(ecc)),
-    }
-    return " ".join(f"{flag} {value}" for flag, value in values.items() if value)
-
-
-def _tell_forgotten(targets: dict[str, str], host: str | None) -> None:
-    for flags in dict.fromkeys(targets.values()):
-        uuids = ",".join(uuid for uuid, own in targets.items() if own == flags)
-        where = f" --host {shlex.quote(host)}" if host else ""
-        _say(f"These settings are forgotten. To restore them:\n  dcgmi_py config{where} --set {flags} -i {uuids}")
 
 
 def _check_fabric(client: Client, signals: list[int]) -> int:

@@ -3,7 +3,8 @@ import argparse
 from dcgmi_py import Client
 from dcgmi_py.arguments import add_format, add_wait, require, whole_number
 from dcgmi_py.client import OPERATION_S
-from dcgmi_py.output import note_leases, print_json
+from dcgmi_py.forgotten import restoring
+from dcgmi_py.output import note, note_leases, print_json
 
 EXAMPLE = "dcgmi_py set --reset 3"
 OUTCOMES = {"unbind": "is unbound", "bind": "is bound", "reset": "is reset, and bound again"}
@@ -29,9 +30,12 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
     chosen = arguments.detach_driver + arguments.attach_driver + (arguments.forget_slot is not None) + len(verbs)
     require(chosen == 1, "give one of --detach-driver, --attach-driver, --unbind, --bind, --reset and --forget-slot")
     for verb in verbs:
+        targets = client.config_targets() if verb != "bind" else []
         slot = getattr(client, verb)(getattr(arguments, verb), timeout_s=arguments.timeout, force=arguments.force)
         card = "The card" if slot["id"] is None else f"GPU {slot['id']}"
         print_json(slot) if arguments.format == "json" else print(f"{card} at {slot['pci_bus_id']} {OUTCOMES[verb]}.")
+        for advice in restoring((each for each in targets if each["gpu"] == slot["id"]), arguments.host):
+            note(advice)
         return
     if arguments.forget_slot is not None:
         client.forget_slot(arguments.forget_slot)

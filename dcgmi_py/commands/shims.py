@@ -53,6 +53,7 @@ def _install(root: Path, files: dict[Path, str]) -> None:
         raise Failure(
             Exit.IN_USE, f"{others[0]} is not one of these shims, so nothing was installed: remove DCGM first"
         )
+    os.umask(0o022)  # Users' prologs run these.
     for path, text in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)

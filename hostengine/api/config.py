@@ -1,6 +1,6 @@
 """Routes for configuration."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
 from fastapi import APIRouter
 from pydantic import Field
@@ -26,6 +26,16 @@ class NewSettings(Body):
 @router.get("/gpus/{gpu}/config")
 async def get_config(modules: TheModules, gpu: TheGpu) -> types.Config:
     return await modules.config.view(gpu)
+
+
+@router.get("/config-targets")
+async def list_config_targets(modules: TheModules) -> list[types.ConfigTarget]:
+    """Of each GPU that has one. The driver is not asked, so a hung GPU's is there too."""
+    return [
+        types.ConfigTarget(gpu=gpu.id, uuid=gpu.uuid, target=cast(types.Settings, target.settings))
+        for gpu, target in modules.config.targets.items()
+        if target.settings
+    ]
 
 
 @router.get("/groups/{group}/config")

@@ -32,6 +32,15 @@ class Acknowledgement:
 
 
 @dataclass(frozen=True)
+class Reset:
+    """What is still owed to a card whose reset has begun: a bind, and its places in these groups."""
+
+    uuid: str | None
+    groups: tuple[int, ...]
+    is_overdue: bool = False  # The reset has failed, or its engine has ended.
+
+
+@dataclass(frozen=True)
 class Condition:
     name: str
     fields: tuple[int, ...]  # With a limit, their sum is held against it. With none, any rise violates.

@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from hostengine.core.declared import Acknowledgement, Episode, Fault, HealthWatch, Job, Policy
+from hostengine.core.declared import Acknowledgement, Episode, Fault, HealthWatch, Job, Policy, Reset
 from hostengine.core.errors import Code, Refusal
 from hostengine.core.limits import MAX_AGE_S, MIN_INTERVAL_S
 
@@ -63,6 +63,7 @@ class Definitions:
     episodes: tuple[Episode, ...] = ()
     ecc_errors_seen: Mapping[str, float] = field(default_factory=dict)  # By policies, in each stay of a card.
     jobs: Mapping[str, Job] = field(default_factory=dict)  # By "job/NAME" or "process/PID".
+    resets: Mapping[str, Reset] = field(default_factory=dict)  # By bus id.
     diagnostics: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)  # The reports, as they are served.
     # Ids are never used twice, and start where DCGM's user ids do.
     last_group: int = 1

@@ -79,7 +79,13 @@ def _cards_by_node(root: Path, minors: Mapping[int, str]) -> dict[str, str]:
 
 
 def _nodes(process: Path, pattern: re.Pattern[str]) -> Iterator[str]:
-    for name in os.listdir(process / "fd"):
+    names = os.listdir(process / "fd")
+    # Once the first thread has ended, only the others show the files. A job that is stuck in the driver looks so.
+    for thread in () if names else _names(process / "task"):
+        if thread != process.name:
+            with suppress(FileNotFoundError):
+                yield from _nodes(process / "task" / thread, pattern)
+    for name in names:
         with suppress(FileNotFoundError):
             target = os.readlink(link := f"{process}/fd/{name}")
             # A container may give a node another name. Other files are not looked at: their server may be down.

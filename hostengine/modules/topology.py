@@ -1,7 +1,7 @@
 """How the GPUs are joined, and which to choose. It is read afresh for each request, so it holds no state."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from itertools import combinations
 from math import comb
 from typing import NamedTuple, cast
@@ -125,7 +125,8 @@ async def select(engine: Engine, wish: Wish, fitness: Fitness) -> types.Selectio
         return types.Selection(gpus=[gpu.id for gpu in fit])
     if by == "load":
         return types.Selection(gpus=[gpu.id for gpu in sorted(fit, key=lambda gpu: _load(fit[gpu]))[:count]])
-    return types.Selection(gpus=await asyncio.to_thread(closest, [gpu.id for gpu in fit], count, closeness_of(fit)))
+    ids, busy = [gpu.id for gpu in fit], {gpu.id for gpu in fit if _load(fit[gpu])[0]}
+    return types.Selection(gpus=await asyncio.to_thread(closest, ids, count, closeness_of(fit), busy))
 
 
 def _objection(gpu: Gpu, values: Values | None, wish: Wish, fitness: Fitness) -> str | None:
@@ -145,12 +146,12 @@ def closeness_of(survey: Mapping[Gpu, Values]) -> dict[Pair, int]:
     return {(gpu.id, peer["gpu"]): _closeness(peer) for gpu in survey for peer in _topology(gpu, survey)["peers"]}
 
 
-def closest(ids: Sequence[int], count: int, closeness: Mapping[Pair, int]) -> list[int]:
-    """The set whose worst pair is best, since that one paces a collective. Then the best in sum, and the lowest ids."""
+def closest(ids: Sequence[int], count: int, closeness: Mapping[Pair, int], busy: Container[int] = ()) -> list[int]:
+    """The set whose worst pair is best, as that one paces a collective. Then the best in sum, and the least busy."""
 
-    def score(chosen: Sequence[int]) -> tuple[int, int]:
+    def score(chosen: Sequence[int]) -> tuple[int, int, int]:
         pairs = [closeness[pair] for pair in combinations(chosen, 2)]
-        return min(pairs, default=0), sum(pairs)
+        return min(pairs, default=0), sum(pairs), -sum(gpu in busy for gpu in chosen)
 
     def grow(chosen: list[int]) -> list[int]:
         while len(chosen) < count:

@@ -32,10 +32,14 @@ def test_holders_are_found_by_descriptor_mapping_and_drm_node(tmp_path):
     process(tmp_path, 14, opened=[dev / "dri/card0", "/home/x/dev/nvidia3"], mapped="/usr/lib/libnvidia-ml.so")
     process(tmp_path, 15, opened=[dev / "nvidia3"], parent=os.getpid())
     (tmp_path / "proc/16").mkdir()
+    process(tmp_path, 17)  # Its first thread has ended.
+    process(tmp_path, 18, opened=[dev / "nvidia3"])
+    (tmp_path / "proc/17/task").mkdir()
+    (tmp_path / "proc/18").rename(tmp_path / "proc/17/task/18")
     processes, modules, blind_spot = take_census(tmp_path, {})
     here = ["00000000:18:00.0"]
-    assert [(p.pid, p.bus_ids) for p in processes] == [(10, here), (11, here), (12, []), (13, here)]
-    job, container, service, _ = processes
+    assert [(p.pid, p.bus_ids) for p in processes] == [(10, here), (11, here), (12, []), (13, here), (17, here)]
+    job, container, service, *_ = processes
     assert (job.job, job.user, container.container) == ("77", "4242424", CONTAINER[:12])
     assert (service.unit, service.command, modules, blind_spot) == ("a.service", "a?[2Jb", ["nvidia_uvm"], None)
 

@@ -5,6 +5,8 @@ import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.harness import TEMP, command, refused, until
 
 
@@ -64,6 +66,7 @@ def test_an_unbind_that_blocks_meets_its_deadline_and_blocks_nothing_else(engine
 def test_a_reset_clears_the_fault_and_keeps_the_groups_and_the_siblings(server):
     group = server.client.create_group("pair", [1, 2])["id"]
     server.cli("health", "-s", "a")
+    server.cli("config", "--set", "-P", 400)
     server.machine.raise_xid(1, 48)
     until(lambda: server.client.health()["overall"], "failure")
     with ThreadPoolExecutor() as pool:
@@ -71,6 +74,7 @@ def test_a_reset_clears_the_fault_and_keeps_the_groups_and_the_siblings(server):
         while not reset.done():
             assert {server.states()[gpu] for gpu in (0, 2, 3)} == {"ok"}
     assert "is reset" in reset.result().stdout
+    assert "--set -P 400 -i GPU-" in reset.result().stderr
     assert server.client.group(group)["entities"] == ["gpu:1", "gpu:2"]
     until(lambda: server.client.health()["overall"], "healthy")
 
@@ -84,6 +88,20 @@ def test_a_reset_clears_the_fault_and_keeps_the_groups_and_the_siblings(server):
     server.client.start_diagnostic(tests=["diagnostic"], entities=[0])
     with refused(409, "in_use", "diagnostic 1"):
         server.client.reset(0)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_reset_that_is_cut_short_fails_the_node_until_the_engine_has_finished_it(engine, restarts):
+    group = engine.client.create_group("pair", [1, 2])["id"]
+    with open(engine.machine.root / "dev/nvidia2") as node:
+        fcntl.flock(node, fcntl.LOCK_SH)
+        with refused(409, "operation_failed"):
+            engine.client.reset(2, timeout_s=4)
+        if restarts:
+            engine.restart()
+        until(lambda: [problem["kind"] for problem in engine.client.node()["problems"]], ["reset_unfinished"])
+    until(lambda: engine.client.group(group)["entities"], ["gpu:1", "gpu:2"])
+    assert (engine.client.node()["problems"], engine.states()[2]) == ([], "ok")
 
 
 def test_what_cannot_be_seen_is_said_and_needs_force(engine):

@@ -59,6 +59,18 @@ def test_maintenance_attaches_after_a_signal(engine, spawn, number):
     assert (maintenance.wait(30), engine.client.driver()["state"]) == (128 + number, "attached")
 
 
+def test_maintenance_waits_for_what_an_interrupted_script_has_started(engine, spawn):
+    words = engine.cli_command("maintenance", "--", "sh", "-c", "sh -c 'echo; exec cat'; true")
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    maintenance = spawn(words, env={"DCGMI_TOKEN": engine.token, "PATH": os.defpath}, **pipes)
+    maintenance.stdout.readline()
+    maintenance.terminate()
+    assert any("Waiting up to" in line for line in maintenance.stderr)
+    assert engine.client.driver()["state"] == "detached"
+    maintenance.communicate("", timeout=30)
+    assert engine.client.driver()["state"] == "attached"
+
+
 def test_maintenance_restarts_the_services_that_ran_and_checks_the_fabric(server, tmp_path):
     """A script stands in for systemd."""
     (systemctl := tmp_path / "systemctl").write_text(
@@ -94,6 +106,11 @@ def test_select_needs_no_token_and_prints_each_form(engine):
     assert "GPU 2: it is detached" in select("-i", 2, exits=225)
     with engine.machine.job(0):
         assert [gpu["id"] for gpu in json.loads(select("--format", "json"))] == [1]
+
+
+def test_of_equally_close_gpus_those_with_no_job_are_chosen(server):
+    with server.machine.job(0):
+        assert server.client.selection(2)["gpus"] == [2, 3]
 
 
 def test_commands_that_run_at_once_get_different_gpus_for_as_long_as_they_live(engine, spawn):

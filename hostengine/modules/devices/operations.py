@@ -5,24 +5,28 @@ import os
 import subprocess
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from hostengine.core.definitions import Definitions, Group
+from hostengine.core.declared import Reset
+from hostengine.core.definitions import Definitions, without
 from hostengine.core.entities import find_gpu
 from hostengine.core.errors import Code, Refusal
 from hostengine.core.fields import named
 from hostengine.core.host import parse_bus_id
 from hostengine.core.inventory import Gpu
+from hostengine.core.module import Module
 from hostengine.core.states import GpuState, Notice
 from hostengine.engine import Engine
 from hostengine.modules.devices.holders import Holders
 
 RECOVERY = named("GPU_RECOVERY_ACTION")
+RETRY_S = 10
 WAY_S = 2  # The longest that all GPUs go unsampled, once the driver process has gone.
 
 
-class Operations:
+class Operations(Module):
     def __init__(
         self, engine: Engine, holders: Holders, root: Path, command: Sequence[str], user: Callable[[Gpu], str | None]
     ) -> None:
@@ -31,12 +35,28 @@ class Operations:
         self._root, self._command, self._user = root, command, user
         self._writes: dict[str, subprocess.Popen[str]] = {}  # The latest for each slot.
         self._current: str | None = None
-        self._deadline = 0.0
+        self._deadline = self._retry_at = 0.0
+
+    def review(self, now: float) -> None:
+        """Finishes a reset that has met its deadline, or has outlived its engine."""
+        node = self._node
+        for bus_id, reset in () if self._current else node.definitions.resets.items():
+            driver, gpu = node.host.cards.get(bus_id, "absent"), node.inventory.in_slot(bus_id)
+            if not reset.is_overdue:
+                self._owe(bus_id, replace(reset, is_overdue=True))
+            elif self._is_busy(bus_id) or node.host.obstacle:
+                continue
+            elif driver is None and now >= self._retry_at:
+                self._retry_at = now + RETRY_S
+                with suppress(Refusal):
+                    self._start("bind", bus_id)
+            elif driver not in (None, "nvidia") or (gpu and gpu.is_attached and gpu.uuid):
+                self._settle(bus_id)
 
     def obstacle(self) -> str | None:
         """Why no operation can ever work. This can block."""
         folder = self._root / "sys/bus/pci/devices"
-        return None if os.access(folder, os.W_OK) else f"the engine may not write under {folder}: it needs root"
+        return None if os.access(folder, os.W_OK) else f"the engine needs root, and {folder} not mounted read-only"
 
     def slot_of(self, name: str) -> str:
         """A card that was never bound has only its bus id."""
@@ -53,6 +73,8 @@ class Operations:
         self._current, self._deadline = f"the {verb} of {bus_id}", time.monotonic() + timeout_s
         try:
             await self._check(verb, bus_id, force)
+            if verb == "unbind" and bus_id in self._node.definitions.resets:  # Now it is meant to stay unbound.
+                self._owe(bus_id, None)
             try:
                 await {"unbind": self._unbind, "bind": self._bind, "reset": self._reset}[verb](bus_id)
             except Refusal as refusal:
@@ -69,7 +91,7 @@ class Operations:
         host, gpu = self._node.host, self._node.inventory.in_slot(bus_id)
         if (driver := host.cards.get(bus_id)) not in (None, "nvidia"):
             raise Refusal(Code.CONFLICT, f"the card at {bus_id} belongs to {driver}, and is left alone")
-        if bus_id in host.leaving or (bus_id in self._writes and self._writes[bus_id].poll() is None):
+        if self._is_busy(bus_id):
             raise Refusal(Code.IN_USE, f"the kernel is still busy with {bus_id}: `dcgmi_py holders` may show why")
         if verb != "unbind" and host.obstacle:
             raise Refusal(Code.CONFLICT, host.obstacle)
@@ -116,26 +138,40 @@ class Operations:
 
     async def _reset(self, bus_id: str) -> None:
         """A PCI function reset while no driver has the card. The other GPUs go on reporting through it."""
-        node, uuid = self._node, self._node.occupant(bus_id) or ""
-        groups = [group.id for group in node.definitions.groups.values() if uuid in group.members]
-
-        def rejoin(old: Definitions) -> Definitions:
-            left = (group for group in old.groups.values() if group.id in groups and uuid not in group.members)
-            joined: dict[int, Group] = {group.id: replace(group, members=(*group.members, uuid)) for group in left}
-            return replace(old, groups={**old.groups, **joined})
-
+        node, uuid = self._node, self._node.occupant(bus_id)
+        owed = Reset(uuid, tuple(group.id for group in node.definitions.groups.values() if uuid in group.members))
+        await self._engine.change(lambda n: replace(n.definitions, resets={bus_id: owed, **n.definitions.resets}))
         await self._unbind(bus_id)
         write = self._start("reset", bus_id)
         try:
-            await self._finish(write, "the card has not come out of its reset, and is left unbound")
+            await self._finish(write, "the card has not come out of its reset")
         finally:
             if write.poll() is not None:  # Also after a reset that it refused, the card goes back to its driver.
                 await self._bind(bus_id)
-                node.amend(rejoin)
+                self._settle(bus_id)
         if (gpu := node.inventory.in_slot(bus_id)) and gpu.is_attached:
             action = (await self._engine.requests.send(gpu, [RECOVERY])).values[RECOVERY]
             if action and not isinstance(action, str):
                 raise Refusal(Code.NO_ANSWER, "the driver still asks for a recovery: reboot the node")
+
+    def _owe(self, bus_id: str, reset: Reset | None) -> None:
+        entry = {bus_id: reset} if reset else {}
+        self._node.amend(lambda old: replace(old, resets=without(old.resets, bus_id) | entry))
+
+    def _settle(self, bus_id: str) -> None:
+        """The card is back, or is another's."""
+        reset = self._node.definitions.resets[bus_id]
+        uuid = reset.uuid if reset.uuid in self._node.bound_uuids else None
+
+        def rejoin(old: Definitions) -> Definitions:
+            left = (group for group in old.groups.values() if group.id in reset.groups and uuid not in group.members)
+            joined = {group.id: replace(group, members=(*group.members, uuid)) for group in left if uuid}
+            return replace(old, groups={**old.groups, **joined}, resets=without(old.resets, bus_id))
+
+        self._node.amend(rejoin)
+
+    def _is_busy(self, bus_id: str) -> bool:
+        return bus_id in self._node.host.leaving or (bus_id in self._writes and self._writes[bus_id].poll() is None)
 
     def _start(self, verb: str, bus_id: str) -> subprocess.Popen[str]:
         domain, _, rest = bus_id.lower().partition(":")

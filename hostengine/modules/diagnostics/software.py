@@ -48,7 +48,7 @@ def check(node: Node, examiner: Examiner, gpu: Gpu, values: Values, settings: Se
 
 
 def check_count(node: Node) -> list[Finding]:
-    return [finding("missing_gpu", p.message) for p in node.problems if p.kind in ("slot_empty", "too_few_gpus")]
+    return [finding("missing_gpu", p.message) for p in node.problems if p.missing]
 
 
 def unread(values: Values) -> Iterator[Finding]:

@@ -17,6 +17,7 @@ _PROBLEMS = {
     "too_few_gpus": "Find the missing GPU with `dcgmi_py discovery -l -a` and lspci, and bind, reseat or replace it",
     "driver_unusable": "Mend the cause that is named. The engine attaches by itself once it can",
     "host_unreadable": "Give the engine access to the host's sys/ and proc/",
+    "reset_unfinished": "Look at `dcgmi_py holders` and the kernel log. If the card stays away, reboot the node",
     "library_mismatch": "Finish the upgrade: drain the node, detach the driver, load the new module and attach",
 }
 
