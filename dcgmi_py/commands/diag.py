@@ -23,7 +23,7 @@ EXAMPLE = "dcgmi_py diag -r 2 -i 0,1"
 SUITES = {"quick": 1, "short": 1, "medium": 2, "long": 3, "xlong": 4}
 POLL_S = 0.25
 OF_THE_NODE = ("library", "nouveau", "missing_gpu")
-# dcgmi's flags for its own logs and timers. The engine always samples twice a second, and keeps the report.
+# dcgmi's flags for its own logs and timers. The engine always samples each second, and keeps the report.
 WITHOUT_EFFECT = ("--check-interval", "--watch-frequency", "--statspath", "--debugLogFile", "--debugLevel", "-d")
 
 

@@ -47,7 +47,9 @@ def workers_on(engine, slot):
 
 def test_sound_gpus_pass_every_level_and_the_output_has_no_alarming_word(server):
     patterns = ";".join(f"memtest.test{number}=true" for number in range(11))
-    text = server.cli("diag", "-r", "xlong", "-i", "0,1", "-v", "-p", f"test_duration=1;{patterns}").stdout
+    text = server.cli(
+        "diag", "-r", "xlong", "-i", "0,1", "-v", "-p", f"test_duration=1;targeted_power.test_duration=4;{patterns}"
+    ).stdout
     levelled = [name for name, test in TESTS.items() if test.level]
     assert sorted(re.findall(r"^\| (\w+) +\| Pass", text, re.M)) == sorted(["software", *levelled])
     assert "simulated" in text
@@ -112,7 +114,7 @@ def test_level_1_checks_the_host_and_names_a_lost_gpu(engine):
 )
 def test_each_load_catches_its_fault_on_that_gpu_alone(server, fault, value, caught):
     server.machine.set_value(1, fault, value)
-    parameters = {"test_p2p_on": fault == "slow_link", "test_duration": 3 if "low_power" in caught.values() else 0}
+    parameters = {"test_p2p_on": fault == "slow_link", "test_duration": 4 if "low_power" in caught.values() else 0}
     parameters |= {"target_power_min_ratio": 0.75 * ("low_power" in caught.values())}
     report = diagnose(server, tests=list(caught), entities=[0, 1, 2], parameters=parameters)
     assert {test: kinds(report, test) for test in caught} == {t: {1: {k}} if k else {} for t, k in caught.items()}

@@ -11,6 +11,7 @@ from dcgmi_py import types
 from hostengine.core.errors import Refusal
 from hostengine.core.fields import Missing
 from hostengine.core.inventory import Gpu
+from hostengine.core.node import REVIEW_S
 from hostengine.core.plan import LiveWatch
 from hostengine.core.records import LINKS
 from hostengine.core.states import GpuState
@@ -27,7 +28,7 @@ from hostengine.modules.diagnostics.workers import Message, Worker
 from hostengine.worker import Test
 from hostengine.worker.catalogue import Team
 
-SAMPLE_S = 0.5
+SAMPLE_S = REVIEW_S  # The witness sees no more than that.
 OPENING_S = 120  # For CuPy to load, and again for CUDA to run its first kernel.
 XID_LAG_S = 0.3  # An XID that ended a test is in the kernel log by then.
 
