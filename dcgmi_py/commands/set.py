@@ -29,18 +29,28 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
     verbs = [verb for verb in OUTCOMES if getattr(arguments, verb) is not None]
     chosen = arguments.detach_driver + arguments.attach_driver + (arguments.forget_slot is not None) + len(verbs)
     require(chosen == 1, "give one of --detach-driver, --attach-driver, --unbind, --bind, --reset and --forget-slot")
-    for verb in verbs:
-        targets = client.config_targets() if verb != "bind" else []
-        slot = getattr(client, verb)(getattr(arguments, verb), timeout_s=arguments.timeout, force=arguments.force)
-        card = "The card" if slot["id"] is None else f"GPU {slot['id']}"
-        print_json(slot) if arguments.format == "json" else print(f"{card} at {slot['pci_bus_id']} {OUTCOMES[verb]}.")
-        for advice in restoring((each for each in targets if each["gpu"] == slot["id"]), arguments.host):
-            note(advice)
-        return
-    if arguments.forget_slot is not None:
+    if verbs:
+        _operate(client, verbs[0], arguments)
+    elif arguments.forget_slot is not None:
         client.forget_slot(arguments.forget_slot)
         print(f"Slot {arguments.forget_slot} is forgotten.")
-        return
+    else:
+        _switch_driver(client, arguments)
+
+
+def _operate(client: Client, verb: str, arguments: argparse.Namespace) -> None:
+    targets = client.config_targets() if verb != "bind" else []
+    slot = getattr(client, verb)(getattr(arguments, verb), timeout_s=arguments.timeout, force=arguments.force)
+    if arguments.format == "json":
+        print_json(slot)
+    else:
+        card = "The card" if slot["id"] is None else f"GPU {slot['id']}"
+        print(f"{card} at {slot['pci_bus_id']} {OUTCOMES[verb]}.")
+    for advice in restoring((each for each in targets if each["gpu"] == slot["id"]), arguments.host):
+        note(advice)
+
+
+def _switch_driver(client: Client, arguments: argparse.Namespace) -> None:
     note_leases(client, arguments.wait)
     driver = (client.detach_driver if arguments.detach_driver else client.attach_driver)(wait_s=arguments.wait)
     if arguments.format == "json":

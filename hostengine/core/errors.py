@@ -2,6 +2,8 @@
 
 from enum import StrEnum, auto
 
+from hostengine.core.limits import NAME_LENGTH
+
 
 class Code(StrEnum):
     INVALID = auto()
@@ -53,3 +55,8 @@ def quoted(text: object) -> str:
 def require_range(what: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:
         raise Refusal(Code.INVALID, f"{what} must be from {low:.15g} to {high:.15g}, not {quoted(value)}")
+
+
+def require_printable(what: str, text: str) -> None:
+    if not text.isprintable() or len(text) > NAME_LENGTH:
+        raise Refusal(Code.INVALID, f"{what} must be at most {NAME_LENGTH} printable characters")

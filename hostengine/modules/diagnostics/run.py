@@ -13,7 +13,7 @@ from hostengine.core.fields import Missing
 from hostengine.core.inventory import Gpu
 from hostengine.core.node import REVIEW_S
 from hostengine.core.plan import LiveWatch
-from hostengine.core.records import LINKS
+from hostengine.core.records import LINKS, Layout
 from hostengine.core.states import GpuState
 from hostengine.core.supervisor import KILL_S
 from hostengine.engine import Engine
@@ -41,6 +41,11 @@ class Workshop(NamedTuple):
     host_root: Path
     command: Sequence[str]
     workers: set[Worker]  # Until they have exited, so also those of runs that are over.
+
+    async def read(self, gpu: Gpu, fields: Iterable[int]) -> Values:
+        with suppress(Refusal):
+            return (await self.engine.requests.send(gpu, fields)).values
+        return dict.fromkeys(fields, Missing.TIMED_OUT)
 
 
 class Run:
@@ -89,7 +94,7 @@ class Run:
         announce: Callable[[str], None] | None = None,
     ) -> None:
         result, settings = self.report.begin(test, gpu), self._settings(test, gpu)
-        observer = Witness(await self._read(gpu, witness.FIELDS), settings, self.plan.request.ignored_clock_events)
+        observer = Witness(await self._shop.read(gpu, witness.FIELDS), settings, self.plan.request.ignored_clock_events)
         if self.stopped.done():
             return
         buses = {other.binding.bus_id for other in self.gpus}
@@ -117,11 +122,10 @@ class Run:
             ending = await self._see_through(worker, deadline_s(settings), is_in_team=bool(team))
             await asyncio.sleep(XID_LAG_S)
             await self._engine.until(lambda: not self._node.xids.waiting, KILL_S)
-            observer.note(after := await self._read(gpu, witness.SAMPLED))
+            observer.note(after := await self._shop.read(gpu, witness.SAMPLED))
         finally:
             del self.witnesses[gpu]
-            if not worker.exited.is_set():
-                worker.kill()
+            worker.kill()
             result["figures"] |= observer.figures
             self.report.add(result, observer.faults())  # They hold, also if the run is stopped.
         if worker.is_killed and not ending and not worker.is_done and not result["findings"]:
@@ -147,8 +151,7 @@ class Run:
         if worker.has_loaded and await self._engine.until(lambda: worker.has_worked or worker.is_over, opening_s):
             await self._engine.until(lambda: worker.is_over, start + seconds - time.monotonic())
         was_killed, is_late = worker.is_killed, not worker.is_over
-        if not worker.exited.is_set():
-            worker.kill()
+        worker.kill()
         if not await self._engine.until(worker.exited.is_set, KILL_S):
             return finding("hang", "the worker is stuck in the kernel, and outlives SIGKILL")
         if worker.is_done or was_killed:
@@ -166,7 +169,7 @@ class Run:
 
     async def _examine(self, test: Test, gpu: Gpu) -> None:
         result, settings, shop = self.report.begin(test, gpu), self._settings(test, gpu), self._shop
-        values = await self._read(gpu, software.fields_for(shop.examiner))
+        values = await self._shop.read(gpu, software.fields_for(shop.examiner))
         if sickness := _sickness(gpu):
             self.report.end(result, [sickness])
             return
@@ -180,11 +183,6 @@ class Run:
         result["info"].append(f"this model has {len(values) - absent} of the {len(values)} values that are checked")
         self.report.end(result, found)
 
-    async def _read(self, gpu: Gpu, fields: Iterable[int]) -> Values:
-        with suppress(Refusal):
-            return (await self._engine.requests.send(gpu, fields)).values
-        return dict.fromkeys(fields, Missing.TIMED_OUT)
-
     def _is_due(self, test: Test, gpu: Gpu) -> bool:
         if not self._settings(test, gpu).get("is_allowed", True):
             self.report.leave_out(test, gpu, "skip", "is_allowed is false")
@@ -197,7 +195,7 @@ class Run:
         return False
 
     def _is_sound(self, gpu: Gpu) -> bool:
-        is_whole = self._node.instances.layouts.get(gpu) is None or not self._node.instances.layouts[gpu].capacity
+        is_whole = not self._node.instances.layouts.get(gpu, Layout()).capacity
         return is_whole and gpu.state is GpuState.OK and not self.report.has_failed(gpu)
 
     def _compare(self, test: Test, gpus: Sequence[Gpu]) -> None:

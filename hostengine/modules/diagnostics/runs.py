@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
-from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -12,9 +11,10 @@ from typing import cast
 
 from dcgmi_py import types
 from hostengine.core import limits
+from hostengine.core.changes import Names
 from hostengine.core.definitions import Definitions
 from hostengine.core.entities import require_attached
-from hostengine.core.errors import Code, Refusal, quoted
+from hostengine.core.errors import Code, Refusal, quoted, require_printable
 from hostengine.core.fields import Missing
 from hostengine.core.inventory import Gpu
 from hostengine.core.module import Module
@@ -31,8 +31,6 @@ from hostengine.modules.diagnostics.run import Run, Workshop
 from hostengine.modules.diagnostics.software import Examiner, Values
 
 log = logging.getLogger(__name__)
-
-Names = Sequence[int | str]
 
 
 class Diagnostics(Module):
@@ -53,8 +51,10 @@ class Diagnostics(Module):
         return list((stored | {number: run.report.document for number, run in self.running.items()}).values())
 
     def find(self, number: int) -> types.Diagnostic:
-        for document in (document for document in self.all if document["id"] == number):
-            return document
+        if run := self.running.get(number):
+            return run.report.document
+        if stored := self._node.definitions.diagnostics.get(number):
+            return cast(types.Diagnostic, stored)
         raise Refusal(Code.UNKNOWN_DIAGNOSTIC, f"there is no diagnostic {number}: `dcgmi_py diag --list` lists them")
 
     def lease(self, number: int) -> Lease:
@@ -84,8 +84,7 @@ class Diagnostics(Module):
 
     async def stop(self, number: int, reason: str) -> types.Diagnostic:
         """One that is over stays as it is."""
-        if not reason.isprintable() or len(reason) > limits.NAME_LENGTH:
-            raise Refusal(Code.INVALID, f"reason must be at most {limits.NAME_LENGTH} printable characters")
+        require_printable("reason", reason)
         if run := self.running.get(number):
             run.stop("request", reason)
         return await self.outcome(number)
@@ -135,7 +134,7 @@ class Diagnostics(Module):
         gpus, skipped = self._choose(entities, group)
         self._require_free(plan, gpus)
         fields = [*IDENTITY, PROCESSES.id] if plan.has_load else [*IDENTITY]
-        values = dict(zip(gpus, await asyncio.gather(*(self._read(gpu, fields) for gpu in gpus)), strict=True))
+        values = dict(zip(gpus, await asyncio.gather(*(self._shop.read(gpu, fields) for gpu in gpus)), strict=True))
         require_attached(gpus)
         self._require_free(plan, gpus)  # Again, since others have had their turn.
         if plan.has_load and not plan.request.force:
@@ -177,11 +176,6 @@ class Diagnostics(Module):
                 raise Refusal(Code.IN_USE, f"diagnostic {number} is running on GPU {shared[0].id}")
         for gpu in (gpu for worker in self._shop.workers for gpu in worker.gpus if gpu in gpus):
             raise Refusal(Code.IN_USE, f"an earlier diagnostic's worker is stuck in the kernel on GPU {gpu.id}")
-
-    async def _read(self, gpu: Gpu, fields: list[int]) -> Values:
-        with suppress(Refusal):
-            return (await self._engine.requests.send(gpu, fields)).values
-        return {}
 
     async def _conduct(self, run: Run, perform: Callable[[], Coroutine[None, None, None]]) -> None:
         work, timeout_s = asyncio.create_task(perform()), run.plan.request.timeout_s
@@ -227,7 +221,7 @@ class Diagnostics(Module):
 
 
 def _require_idle(gpu: Gpu, values: Values) -> None:
-    processes = cast(tuple[Process, ...] | Missing, values.get(PROCESSES.id, Missing.TIMED_OUT))
+    processes = cast(tuple[Process, ...] | Missing, values[PROCESSES.id])
     if isinstance(processes, Missing):
         raise Refusal(Code.IN_USE, f"whether a CUDA job is using GPU {gpu.id} is unknown ({processes}): force the test")
     if processes:

@@ -55,14 +55,13 @@ class Worker(asyncio.SubprocessProtocol):
                 self.kill()
             await self.exited.wait()
         finally:
-            if not self.exited.is_set():
-                self.kill()
+            self.kill()
             self._transport.close()
             if self.output.strip():
                 log.info("the worker on GPU %d wrote %r", self.gpus[0].id, self.output.decode(errors="replace"))
 
     def kill(self) -> None:
-        self.is_killed = True
+        self.is_killed |= not self.exited.is_set()
         if self._transport and not self._has_ended:
             with suppress(OSError):
                 os.killpg(self._transport.get_pid(), signal.SIGKILL)

@@ -5,10 +5,9 @@ from contextlib import suppress
 from dataclasses import replace
 from math import inf
 
-from hostengine.core import limits
 from hostengine.core.declared import Acknowledgement, Fault, HealthWatch
 from hostengine.core.definitions import ALL_GPUS, Definitions, without
-from hostengine.core.errors import Code, Refusal, quoted, require_range
+from hostengine.core.errors import Code, Refusal, quoted, require_printable, require_range
 from hostengine.core.fields import XID, Missing, Value
 from hostengine.core.inventory import Gpu
 from hostengine.core.module import Module, Symptom
@@ -126,8 +125,7 @@ class Health(Module):
         raise Refusal(Code.UNKNOWN_INCIDENT, message)
 
     def acknowledge(self, incident: Incident, note: str, now: float) -> Definitions:
-        if not note.isprintable() or len(note) > limits.NAME_LENGTH:
-            raise Refusal(Code.INVALID, f"note must be at most {limits.NAME_LENGTH} printable characters")
+        require_printable("note", note)
         old = self._node.definitions
         new = Acknowledgement(self._mark(incident), now + self._node.clock_offset, note)
         return replace(old, acknowledgements={**old.acknowledgements, incident.key: new})
