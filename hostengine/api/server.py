@@ -31,6 +31,7 @@ class Connection(HttpToolsProtocol):
 
     _deadline: asyncio.TimerHandle | None = None
     _stall: asyncio.TimerHandle | None = None
+    _is_whole = False  # The latest data has completed a request.
     _head_bytes: int | None = None  # None while no request head is arriving.
 
     def __init__(self, by_age: dict["Connection", None], **arguments: Any) -> None:
@@ -60,15 +61,17 @@ class Connection(HttpToolsProtocol):
         self.transport.abort()
 
     def data_received(self, data: bytes) -> None:
-        self._await_request()
+        self._is_whole = False
         super().data_received(UPGRADE.sub(b"", data))
+        if not self._is_whole:  # Most requests come in one piece, and need no timer.
+            self._await_request()
         if self._head_bytes is not None:
             self._head_bytes += len(data)
             if self._head_bytes > HEAD_BYTES:
                 self.drop()
 
     def on_message_begin(self) -> None:
-        self._head_bytes = 0
+        self._head_bytes, self._is_whole = 0, False
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
@@ -78,6 +81,7 @@ class Connection(HttpToolsProtocol):
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:
+        self._is_whole = True
         if self._deadline:
             self._deadline.cancel()
             self._deadline = None

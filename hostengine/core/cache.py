@@ -71,7 +71,7 @@ class Series:
     def record(self, time: float, value: Value) -> None:
         self.time, self.value = time, value
         # A reason stands until the next reading, which is long in coming for a field that the GPU lacks.
-        self.expires = inf if isinstance(value, Missing) else time + self.fresh_s
+        self.expires = inf if type(value) is Missing else time + self.fresh_s
         if self.histories and not isinstance(value, str):
             for history in self.histories.values():
                 history.offer(time, value)
@@ -110,9 +110,9 @@ class Cache:
         self._series.pop(binding, None)
 
     def record(self, binding: Binding, time: float, values: Mapping[int, Value]) -> None:
-        planned = self.of(binding)
+        planned, out_of_range = self.of(binding), Missing.OUT_OF_RANGE
         for field, value in values.items():
-            if value is Missing.OUT_OF_RANGE:
+            if value is out_of_range:
                 self.dropped[field] += 1
             if series := planned.get(field):
                 series.record(time, value)

@@ -9,6 +9,7 @@ from hostengine.core.fields import Missing, Value
 
 CALL_DEADLINE_S = 4
 HEARTBEAT_S = 1
+GATHER_S = 0.1  # This far into each second comes the heartbeat, which brings that second's readings.
 IN_TURN_FLAG = "--in-turn"
 ROOT_FLAG = "--driver-root="
 VERSION_MISMATCH = "version mismatch between libnvidia-ml and the kernel module"
@@ -98,16 +99,16 @@ Message = Ready | InitFailed | LibraryChanged | Heartbeat | Entered | Identified
 LENGTH = struct.Struct("=I")
 
 
-def frame(message: Message | Orders | Request) -> bytes:
+def frame(*messages: Message | Orders | Request) -> bytes:
     # Pickle is safe here: both ends are this program, and the socket pair has no name.
-    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    body = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
     return LENGTH.pack(len(body)) + body
 
 
 def unframe(buffer: bytearray) -> list[object]:
     """Take every whole message off the front of the buffer."""
-    messages = []
+    messages: list[object] = []
     while len(buffer) >= LENGTH.size and len(buffer) >= (end := LENGTH.size + LENGTH.unpack_from(buffer)[0]):
-        messages.append(pickle.loads(buffer[LENGTH.size : end]))
+        messages += pickle.loads(buffer[LENGTH.size : end])
         del buffer[:end]
     return messages

@@ -11,7 +11,7 @@ from hostengine.core.fields import FIELDS, Kind, Missing, Value, named
 from hostengine.core.host import Binding, Host
 from hostengine.core.instances import Entity, Instance, Instances, gpu_of, uuid_in
 from hostengine.core.inventory import Gpu, Inventory
-from hostengine.core.messages import Entered, Heartbeat, Message, Orders, Readings, Reply, Xid
+from hostengine.core.messages import GATHER_S, Entered, Message, Orders, Readings, Reply, Xid
 from hostengine.core.module import Module
 from hostengine.core.plan import Histories, LiveWatch, plan, plan_histories, source_of
 from hostengine.core.problems import Problem, find_problems
@@ -65,8 +65,8 @@ class Node:
     def hear(self, session: Session, message: Message, now: float) -> bool:
         """Take in a message from a driver process. Returns whether it was routine."""
         # XIDs wait for the next step, as they can come in floods.
-        routine = isinstance(message, Entered | Xid) or (isinstance(message, Heartbeat) and not message.stuck)
-        if isinstance(message, Readings | Reply) and session is self.supervisor.main:
+        routine = isinstance(message, (Entered, Xid))
+        if isinstance(message, (Readings, Reply)) and session is self.supervisor.main:
             binding, layouts = session.cards[message.bus_id], self._layouts
             self._record(binding, message)
             card = self.supervisor.cards.get(binding)
@@ -118,7 +118,7 @@ class Node:
         self._review_at, self.revision = now, self.revision + 1
 
     def review(self, now: float) -> None:
-        self._review_at = now - now % REVIEW_S + REVIEW_S + 0.1  # Just after the samples of each second.
+        self._review_at = now - now % REVIEW_S + REVIEW_S + GATHER_S  # Just after the samples of each second.
         news = len(self.notices) > self._told
         self._tell(now)
         for module in self.modules:

@@ -1,5 +1,7 @@
 """The fields that NVML serves many to a call."""
 
+import struct
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,22 +12,23 @@ from hostengine.driver.device import reason_for
 
 ALL_LINKS = 0xFFFFFFFF  # As a scope.
 
-_MEMBERS = dict(enumerate(("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")))  # By valueType.
+# An nvmlFieldValue_t: its time, type, status and value. pynvml runs Python code for each attribute that is read.
+_ENTRY = struct.Struct("=8xq8xII8s")
+_DOUBLE, _UNSIGNED = pynvml.NVML_VALUE_TYPE_DOUBLE, pynvml.NVML_VALUE_TYPE_UNSIGNED_INT
+_FORMATS = dict(enumerate("dIQQqiH"))  # By type.
 _SMALLEST_DOUBLE_BITS = 2**52
 
 
 def read_batch(handle: Any, ids: Sequence[int | tuple[int, int]]) -> list[Value]:
-    return [_value(entry) for entry in pynvml.nvmlDeviceGetFieldValues(handle, ids)]
+    return [_value(*entry) for entry in _ENTRY.iter_unpack(pynvml.nvmlDeviceGetFieldValues(handle, ids))]
 
 
-def _value(entry: Any) -> Value:
-    # The call succeeds when an entry fails, and leaves junk in it.
-    if status := entry.nvmlReturn:
+def _value(timestamp: int, kind: int, status: int, bits: bytes) -> Value:
+    if status:  # The call succeeds when an entry fails, and leaves junk in it.
         return reason_for(status)
-    member = _MEMBERS.get(entry.valueType)
-    if not member or not entry.timestamp:  # Some drivers leave an ECC entry untouched.
+    if kind not in _FORMATS or not timestamp:  # Some drivers leave an ECC entry untouched.
         return Missing.FAILED
-    if member == "dVal" and entry.value.ullVal < _SMALLEST_DOUBLE_BITS:
-        member = "ullVal"  # Some drivers call an integer a double.
-    value: Value = getattr(entry.value, member)
-    return Missing.OUT_OF_RANGE if member == "uiVal" and value == 2**32 - 1 else value
+    value: int | float = struct.unpack_from(_FORMATS[kind], bits)[0]
+    if kind == _DOUBLE and (integer := int.from_bytes(bits, sys.byteorder)) < _SMALLEST_DOUBLE_BITS:
+        return integer  # Some drivers call an integer a double.
+    return Missing.OUT_OF_RANGE if kind == _UNSIGNED and value == 2**32 - 1 else value

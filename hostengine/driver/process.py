@@ -2,62 +2,22 @@
 
 import ctypes
 import os
-import select
 import signal
-import socket
 import sys
 import threading
-import time
 from contextlib import nullcontext
-from typing import NoReturn, cast
+from typing import NoReturn
 
 import pynvml
 
-from hostengine.core.messages import (
-    HEARTBEAT_S,
-    IN_TURN_FLAG,
-    ROOT_FLAG,
-    Heartbeat,
-    InitFailed,
-    Message,
-    Orders,
-    Ready,
-    Request,
-    frame,
-    unframe,
-)
+from hostengine.core.messages import IN_TURN_FLAG, ROOT_FLAG, Heartbeat, InitFailed, Ready, Request
+from hostengine.driver.channel import Channel
 from hostengine.driver.device import NVML_ERRORS, describe
 from hostengine.driver.installed import follow_library, load_from
 from hostengine.driver.sampler import Sampler
 from hostengine.driver.turns import Turns
 
 PR_SET_PDEATHSIG = 1
-
-
-class Channel:
-    def __init__(self, descriptor: int) -> None:
-        self._socket = socket.socket(fileno=descriptor)
-        self._socket.set_inheritable(False)  # NVML may start nvidia-modprobe.
-        self._sending = threading.Lock()
-        self._received = bytearray()
-
-    def send(self, message: Message) -> None:
-        try:
-            with self._sending:
-                self._socket.sendall(frame(message))
-        except ConnectionError:
-            os._exit(0)
-
-    def receive(self, timeout_s: float) -> list[Orders | Request]:
-        if select.select([self._socket], [], [], timeout_s)[0]:
-            try:
-                data = self._socket.recv(1 << 16)
-            except ConnectionError:
-                data = b""
-            if not data:
-                os._exit(0)
-            self._received += data
-        return cast(list[Orders | Request], unframe(self._received))
 
 
 def serve(arguments: list[str]) -> NoReturn:
@@ -72,8 +32,7 @@ def serve(arguments: list[str]) -> NoReturn:
     turn = Turns(channel.send).take if IN_TURN_FLAG in arguments else nullcontext
     samplers: dict[str, Sampler] = {}
     while True:
-        # On the same grid as the samples, so that the engine wakes once for both.
-        for orders in channel.receive(HEARTBEAT_S - time.monotonic() % HEARTBEAT_S):
+        for orders in channel.receive():
             if isinstance(orders, Request):
                 samplers[orders.bus_id].request(orders)
                 continue
@@ -81,7 +40,7 @@ def serve(arguments: list[str]) -> NoReturn:
                 if bus_id in samplers:
                     samplers[bus_id].order(intervals)
                 else:
-                    samplers[bus_id] = Sampler(bus_id, intervals, channel.send, turn)
+                    samplers[bus_id] = Sampler(bus_id, intervals, channel.send, turn, place=len(samplers))
                     samplers[bus_id].start()
         channel.send(Heartbeat(tuple(bus_id for bus_id, sampler in samplers.items() if sampler.device.is_stuck)))
 

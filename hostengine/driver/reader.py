@@ -23,6 +23,7 @@ _CALL = re.compile(r"(?P<call>[\w.]+\([\w ]*\))(?:\.(?P<attribute>\w+)|\[(?P<ite
 
 _BATCHED = re.compile(r"(NVML_FI_\w+)(?:\[(\d+|all)\])?")
 
+Call = tuple[Callable[..., Any], tuple[int, ...]]  # A function, and its arguments after the handle.
 Pick = Callable[[Any], Any]
 
 
@@ -32,29 +33,29 @@ class Reader:
         self.is_warming = False  # The last read was the first for some field that needs two.
         self.has_read_all = False
         self._device, self._instance = device, instance
-        self._calls: list[tuple[Pick, list[tuple[Field, Pick]]]] = []
+        self._calls: list[tuple[Call, list[tuple[Field, Pick | None]]]] = []
         self._batch: dict[Field, tuple[int, int]] = {}
         self._gpm: dict[Field, int] = {}
         self._window = GpmWindow(device, instance.nvml_id if instance else None)
-        self._totals: dict[int, tuple[float, float]] = {}  # The time and total of each rate's last reading.
+        self._totals: dict[int, tuple[float, float] | None] = {}  # The time and total of each rate's last reading.
 
     def select(self, fields: list[Field]) -> None:
         self.fields = fields
         self._batch = {f: _scoped(*match.groups()) for f in fields if (match := _BATCHED.fullmatch(f.source))}
         self._gpm = {f: getattr(pynvml, f.source) for f in fields if f.is_profiling}
-        calls: dict[str, list[tuple[Field, Pick]]] = defaultdict(list)
+        calls: dict[str, list[tuple[Field, Pick | None]]] = defaultdict(list)
         for field in fields:
             if match := _CALL.fullmatch(field.source):
                 calls[match["call"]].append((field, _picker(match["attribute"], match["item"])))
         self._calls = [(_bind(call), picks) for call, picks in calls.items()]
-        self._totals = {field.id: self._totals[field.id] for field in fields if field.id in self._totals}
+        self._totals = {field.id: self._totals.get(field.id) for field in fields if field.kind is Kind.RATE}
         if not self._gpm:
             self._window.close()
 
     def read(self) -> dict[int, Value]:
         values = {}
         for field, raw in self._raw_values():
-            value = self._rate(field, raw) if field.kind is Kind.RATE and not isinstance(raw, str) else raw
+            value = self._rate(field, raw) if field.id in self._totals and not isinstance(raw, str) else raw
             if value is not None:
                 values[field.id] = field.convert(value)
         self.is_warming = len(values) < len(self.fields)
@@ -64,10 +65,10 @@ class Reader:
     def _raw_values(self) -> Iterator[tuple[Field, Value]]:
         device = self._device
         handle = device.ask(handle_of, device.handle, self._instance) if self._instance else device.handle
-        for call, picks in self._calls:
-            answer = handle if isinstance(handle, Missing) else device.ask(call, handle)
+        for (function, arguments), picks in self._calls:
+            answer = handle if type(handle) is Missing else device.ask(function, handle, *arguments)
             for field, pick in picks:
-                yield field, answer if isinstance(answer, Missing) else pick(answer)
+                yield field, pick(answer) if pick and type(answer) is not Missing else answer
         if self._batch:
             answers = device.ask(read_batch, handle, list(self._batch.values()))
             yield from _paired(self._batch, answers)
@@ -75,31 +76,28 @@ class Reader:
             yield from _paired(self._gpm, answers)
 
     def _rate(self, field: Field, total: float) -> float | None:
-        now, last = time.monotonic(), self._totals.get(field.id)
+        now, last = time.monotonic(), self._totals[field.id]
         self._totals[field.id] = (now, total)
         return (total - last[1]) / (now - last[0]) if last else None
 
 
-def _bind(call: str) -> Pick:
-    """A function of the handle, for a source's call."""
+def _bind(call: str) -> Call:
     path, _, words = call[:-1].partition("(")
     module, _, name = path.rpartition(".")
     home = pynvml if name.startswith("nvml") else import_module(f"hostengine.driver.{module or 'derived'}")
     function = getattr(home, name)
-    arguments = [int(word) if word.isdigit() else getattr(pynvml, word) for word in words.split()]
-    if name.startswith("nvmlSystem"):
-        return lambda handle: function(*arguments)
-    return lambda handle: function(handle, *arguments)
+    arguments = tuple(int(word) if word.isdigit() else getattr(pynvml, word) for word in words.split())
+    return (lambda handle: function(*arguments), ()) if name.startswith("nvmlSystem") else (function, arguments)
 
 
 def _scoped(name: str, scope: str | None) -> tuple[int, int]:
     return getattr(pynvml, name), ALL_LINKS if scope == "all" else int(scope or 0)
 
 
-def _picker(attribute: str | None, item: str | None) -> Pick:
+def _picker(attribute: str | None, item: str | None) -> Pick | None:
     if attribute:
         return attrgetter(attribute)
-    return itemgetter(int(item)) if item else lambda answer: answer
+    return itemgetter(int(item)) if item else None
 
 
 def _paired(fields: Collection[Field], answers: list[Value] | Missing) -> Iterator[tuple[Field, Value]]:

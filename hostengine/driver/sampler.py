@@ -2,12 +2,14 @@
 
 import threading
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
+from queue import Empty, SimpleQueue
+from typing import Protocol
 
 from hostengine.core.fields import FIELDS, XID, Field, Kind, Missing, Value
-from hostengine.core.messages import Identified, Lost, Message, Readings, Request
+from hostengine.core.messages import HEARTBEAT_S, Identified, Lost, Message, Readings, Request
 from hostengine.core.records import LAYOUT, GpuSlice, Layout
 from hostengine.driver.device import Device, GpuLost
 from hostengine.driver.reader import SECOND_READING_S, Reader
@@ -16,22 +18,26 @@ from hostengine.driver.xids import listen_for_xids
 
 ASK_AGAIN_S = 60  # What a GPU supports changes with its modes.
 SLOW_S = 3600
+STAGGER_S = 0.0005  # Threads that wake together pass the GIL back and forth at every NVML call.
+_LASTING = {field.id for field in FIELDS.values() if field.is_lasting}
 
 Turn = Callable[[str], AbstractContextManager[object]]
 Round = tuple[float, GpuSlice | None]  # An interval, and the MIG instance or else the whole GPU.
 
 
+class Send(Protocol):
+    def __call__(self, message: Message, can_wait: bool = False) -> None: ...
+
+
 class Sampler(threading.Thread):
-    def __init__(
-        self, bus_id: str, intervals: Mapping[int, float], send: Callable[[Message], None], turn: Turn
-    ) -> None:
+    def __init__(self, bus_id: str, intervals: Mapping[int, float], send: Send, turn: Turn, place: int = 0) -> None:
         super().__init__(name=bus_id, daemon=True)
         self.device = Device(bus_id)
-        self._send, self._turn = send, turn
+        self._send, self._turn, self._delay_s = send, turn, place * STAGGER_S
         self._intervals = intervals
-        self._requests: deque[Request] = deque()
-        self._woken = threading.Event()
+        self._inbox: SimpleQueue[Request | None] = SimpleQueue()  # None only wakes the thread.
         self._is_outdated = True  # The readers no longer fit the orders or the GPU.
+        self._is_leisurely = False  # No reader is in such a hurry that a wait for the heartbeat would show.
         self._layout = Layout()
         self._readers: dict[Round, Reader] = {}
         self._due: dict[Round, float] = {}
@@ -47,8 +53,7 @@ class Sampler(threading.Thread):
             self._outdate()
 
     def request(self, request: Request) -> None:
-        self._requests.append(request)
-        self._woken.set()
+        self._inbox.put(request)
 
     def run(self) -> None:
         try:
@@ -56,22 +61,32 @@ class Sampler(threading.Thread):
                 self._send(Identified(self.device.bus_id, self.device.open()))
                 if reason := listen_for_xids(self.device, self._send):
                     self._constants[XID.id] = reason
-                self._sample(self._start_over(with_slow=False))  # So that they do not hold up an attach.
+                self._send(self._sample(self._start_over(with_slow=False)))  # Those must not hold up an attach.
             while True:
-                if not self._requests:
-                    self._woken.wait(min(self._due.values(), default=self._ask_again_at) - time.monotonic())
-                self._woken.clear()
+                request = self._wait()  # One in each pass, so that many cannot starve the sampling.
                 self._forget_old_answers()
                 with self._turn(self.device.bus_id):
-                    self._serve_request()  # One in each pass, so that many cannot starve the sampling.
-                    self._sample(self._start_over() if self._is_outdated else {})
+                    if request and request.expires > time.monotonic():
+                        self._serve(request)
+                    if self._is_outdated:
+                        self._send(self._sample(self._start_over()))
+                    else:
+                        self._send(self._sample({}), can_wait=self._is_leisurely)
         except GpuLost as error:
             Device.answering.pop(self.device.bus_id, None)
             self._send(Lost(self.device.bus_id, str(error)))
 
+    def _wait(self) -> Request | None:
+        try:
+            due = min(self._due.values(), default=self._ask_again_at)
+            return self._inbox.get(timeout=max(0, due - time.monotonic()))
+        except Empty:
+            return None
+
     def _outdate(self) -> None:
-        self._is_outdated = True
-        self._woken.set()
+        if not self._is_outdated:
+            self._is_outdated = True
+            self._inbox.put(None)
 
     def _forget_old_answers(self) -> None:
         if (now := time.monotonic()) >= self._ask_again_at:
@@ -80,10 +95,9 @@ class Sampler(threading.Thread):
                 self._constants = {f: value for f, value in self._constants.items() if FIELDS[f].kind is not Kind.SLOW}
                 self._slow_again_at = now + SLOW_S
 
-    def _serve_request(self) -> None:
-        if self._requests and (request := self._requests.popleft()).expires > time.monotonic():
-            self._send(reply := carry_out(self.device, request, self._constants))
-            self._settle({field: value for field, value in reply.values.items() if FIELDS[field].kind is Kind.SLOW})
+    def _serve(self, request: Request) -> None:
+        self._send(reply := carry_out(self.device, request, self._constants))
+        self._settle({field: value for field, value in reply.values.items() if FIELDS[field].kind is Kind.SLOW})
 
     def _start_over(self, with_slow: bool = True) -> dict[int, Value]:
         """Follow new orders. All is sent afresh, because the engine drops the values of what it stops ordering."""
@@ -103,9 +117,10 @@ class Sampler(threading.Thread):
         for key, fields in wanted.items():
             self._readers.setdefault(key, Reader(self.device, key[1])).select(fields)
         self._due = dict.fromkeys(self._readers, time.monotonic())
+        self._is_leisurely = all(interval >= HEARTBEAT_S for interval, _ in wanted)
         return {field_id: value for field_id, value in known.items() if field_id in intervals}
 
-    def _sample(self, values: dict[int, Value]) -> None:
+    def _sample(self, values: dict[int, Value]) -> Readings:
         start = time.monotonic()
         first_due = min([start, *self._due.values()])
         instances: dict[str, dict[int, Value]] = {}
@@ -121,7 +136,7 @@ class Sampler(threading.Thread):
                 if settled := self._settle(read):
                     reader.select([field for field in reader.fields if field.id not in settled])
             # Intervals share one grid, so their reads fall together, and a late pass is never made up for.
-            self._due[key] = (start // interval + 1) * interval
+            self._due[key] = (start // interval + 1) * interval + self._delay_s % (interval / 2)
             if reader.is_warming:
                 self._due[key] = min(self._due[key], time.monotonic() + SECOND_READING_S)
         own = [reader for (_, instance), reader in self._readers.items() if not instance]
@@ -129,7 +144,7 @@ class Sampler(threading.Thread):
             raise GpuLost("every NVML call on it fails")
         self._follow_layout(values.get(LAYOUT.id))
         is_warm = all(reader.has_read_all for reader in own)
-        self._send(Readings(self.device.bus_id, start, time.monotonic() - first_due, values, is_warm, instances))
+        return Readings(self.device.bus_id, start, time.monotonic() - first_due, values, is_warm, instances)
 
     def _follow_layout(self, layout: object) -> None:
         if isinstance(layout, Layout) and layout != self._layout:
@@ -140,6 +155,8 @@ class Sampler(threading.Thread):
         """Remember the answers that need no second asking, and return their fields."""
         settled = set()
         for field_id, value in values.items():
+            if type(value) is not Missing and field_id not in _LASTING and not self._failing:
+                continue
             kind = FIELDS[field_id].kind
             has_failed = value is Missing.FAILED or value is Missing.TIMED_OUT
             if has_failed and kind is not Kind.SLOW:
@@ -149,7 +166,7 @@ class Sampler(threading.Thread):
             if has_failed or value is Missing.NOT_SUPPORTED or value is Missing.NO_PERMISSION:
                 self._refusals[field_id] = value
                 settled.add(field_id)
-            elif kind in (Kind.STATIC, Kind.SLOW) and value is not Missing.OUT_OF_RANGE:
+            elif field_id in _LASTING and value is not Missing.OUT_OF_RANGE:
                 self._constants[field_id] = value
                 settled.add(field_id)
         return settled

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from hostengine.core import limits
 from hostengine.core.definitions import Definitions
 from hostengine.core.errors import Code, Refusal
-from hostengine.core.messages import IN_TURN_FLAG, InitFailed, Message, Reply, Xid
+from hostengine.core.messages import GATHER_S, IN_TURN_FLAG, Heartbeat, InitFailed, Message, Reply, Xid
 from hostengine.core.module import Module
 from hostengine.core.node import Node
 from hostengine.core.plan import LiveWatch
@@ -30,7 +30,9 @@ from hostengine.store.database import Database
 
 log = logging.getLogger(__name__)
 
-POLL_S = 0.25
+POLL_S = 0.5  # As often as a waiting unbind looks for holders.
+LEAVING_POLL_S = 0.25  # The supervisor's spells and rests need a finer clock.
+LATE_S = 0.02  # A heartbeat that is no later than this stands in for the timer.
 ATTACH_S = MAX_INIT_S + 20
 FIRST_READING_S = 2
 STORED_S = 2
@@ -70,6 +72,8 @@ class Engine:
         self._waiters: dict[asyncio.Event, Callable[[], object]] = {}
         self._attaching: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._failure = asyncio.get_running_loop().create_future()
         self.requests = Requests(self.node, self._children, self.until)
         if definitions.kernel_log_read and definitions.kernel_log_read[0] == self.node.boot_id:
             kernel_log.last = definitions.kernel_log_read[1]
@@ -78,11 +82,8 @@ class Engine:
 
     async def run(self) -> None:
         follow_uevents(partial(self._poll, thorough=True))
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.keeper.run())
-            while True:
-                self._poll()
-                await asyncio.sleep(POLL_S - time.monotonic() % POLL_S + 0.002)
+        self._tick()
+        await asyncio.gather(self.keeper.run(), self._failure)
 
     async def stop(self) -> None:
         self.is_stopping = True
@@ -241,6 +242,19 @@ class Engine:
 
     # The loop.
 
+    def _tick(self) -> None:
+        """The timer has run out, or a heartbeat has woken the engine anyway."""
+        if self._timer:
+            self._timer.cancel()
+        try:
+            self._poll()
+        except Exception as error:  # An engine that cannot step must end, and not look well.
+            self._failure.set_exception(error)
+            return
+        pace_s = LEAVING_POLL_S if self.node.host.leaving else POLL_S
+        delay_s = pace_s - (time.monotonic() - GATHER_S) % pace_s + LATE_S
+        self._timer = asyncio.get_running_loop().call_later(delay_s, self._tick)
+
     def _poll(self, thorough: bool = False) -> None:
         try:
             self.node.host = self._sysfs.poll(thorough)
@@ -266,6 +280,8 @@ class Engine:
             self.requests.hear(message)
         if self.node.hear(session, message, time.monotonic()):
             self._wake()
+        elif isinstance(message, Heartbeat):
+            self._tick()
         else:
             self._step()
 

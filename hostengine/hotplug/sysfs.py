@@ -5,13 +5,15 @@ hold those for good. That rules out a device's `uevent` file, and the driver's `
 """
 
 import os
+import time
+from functools import lru_cache
 from pathlib import Path
 
 from hostengine.core.host import Binding, Host, parse_bus_id
 
 NVIDIA = "0x10de"
 GPU_CLASSES = ("0x0300", "0x0302")  # VGA and 3D controllers: not the audio function, nor an NVSwitch.
-POLLS_PER_SURVEY = 4
+SURVEY_S = 1.9
 
 
 class Sysfs:
@@ -20,7 +22,7 @@ class Sysfs:
         self._root = root
         self._host = Host()
         self._glimpse: object = None
-        self._polls = 0
+        self._survey_at = 0.0
         self._is_gpu: dict[tuple[str, int], bool] = {}  # By a device's name and inode.
 
     def boot_id(self) -> str:
@@ -31,10 +33,9 @@ class Sysfs:
         links = _devices(f"{self._root}/sys/bus/pci/drivers/nvidia")
         probed = _devices(f"{self._root}/proc/driver/nvidia/gpus").keys()
         state = _text(self.initstate)
-        glimpse = (links, set(probed), state)
-        self._polls += 1
+        glimpse = (links, probed, state)
         # The bus may have hundreds of devices, and a change there alone blocks nobody.
-        if thorough or glimpse != self._glimpse or self._polls % POLLS_PER_SURVEY == 0:
+        if thorough or glimpse != self._glimpse or time.monotonic() >= self._survey_at:
             self._host = Host(
                 module_state=state,
                 module_version=_text(f"{self._root}/sys/module/nvidia/version"),
@@ -42,7 +43,7 @@ class Sysfs:
                 bound=frozenset(Binding(_bus_id(name), links[name]) for name in links.keys() & probed),
                 leaving=frozenset(map(_bus_id, probed - links.keys())),
             )
-            self._glimpse = glimpse
+            self._glimpse, self._survey_at = glimpse, time.monotonic() + SURVEY_S
         return self._host
 
     def _survey(self, links: dict[str, int]) -> dict[str, str | None]:
@@ -71,6 +72,7 @@ def _devices(folder: str) -> dict[str, int]:
         return {}
 
 
+@lru_cache
 def _bus_id(name: str) -> str:
     return parse_bus_id(name) or name
 
@@ -93,7 +95,10 @@ def _other_driver(device: str) -> str | None:
 
 def _text(path: str) -> str | None:
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read(4096).decode(errors="replace").strip()
+        file = os.open(path, os.O_RDONLY)
     except FileNotFoundError:
         return None
+    try:
+        return os.read(file, 4096).decode(errors="replace").strip()
+    finally:
+        os.close(file)

@@ -56,7 +56,8 @@ def sample(nvml, monkeypatch):
     samplers = []
 
     def start(intervals):
-        samplers.append(Sampler(H100, intervals, (messages := []).append, nullcontext))
+        messages = []
+        samplers.append(Sampler(H100, intervals, lambda message, can_wait=False: messages.append(message), nullcontext))
         samplers[-1].start()
         return samplers[-1], messages
 

@@ -1,0 +1,43 @@
+"""The driver process's end of its socket. The process ends when the engine closes the other."""
+
+import os
+import select
+import socket
+import threading
+import time
+from typing import cast
+
+from hostengine.core.messages import GATHER_S, HEARTBEAT_S, Message, Orders, Request, frame, unframe
+
+
+class Channel:
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)  # NVML may start nvidia-modprobe.
+        self._sending = threading.Lock()
+        self._received = bytearray()
+        self._unsent: list[Message] = []
+
+    def send(self, message: Message, can_wait: bool = False) -> None:
+        """What can wait goes with the heartbeat if that is near, so that the engine wakes once for all GPUs."""
+        with self._sending:
+            self._unsent.append(message)
+            if can_wait and time.monotonic() % HEARTBEAT_S < GATHER_S:
+                return
+            try:
+                self._socket.sendall(frame(*self._unsent))
+            except ConnectionError:
+                os._exit(0)
+            self._unsent.clear()
+
+    def receive(self) -> list[Orders | Request]:
+        """What the engine has sent, or nothing once a heartbeat is due."""
+        if select.select([self._socket], [], [], (GATHER_S - time.monotonic()) % HEARTBEAT_S)[0]:
+            try:
+                data = self._socket.recv(1 << 16)
+            except ConnectionError:
+                data = b""
+            if not data:
+                os._exit(0)
+            self._received += data
+        return cast(list[Orders | Request], unframe(self._received))
