@@ -18,6 +18,7 @@ from hostengine.core.entities import find_entity, require_attached
 from hostengine.core.errors import Code
 from hostengine.core.fields import PUBLIC_FIELDS, field_ids, find_field
 from hostengine.core.instances import Entity, gpu_of
+from hostengine.core.messages import GATHER_S
 from hostengine.core.plan import LiveWatch
 from hostengine.engine import Engine
 from hostengine.engine.loop import FIRST_READING_S
@@ -26,7 +27,7 @@ from hostengine.modules import drills
 
 router = APIRouter(tags=["samples"])
 
-READ_S = 0.05  # A round goes out this long after its readings were due.
+READ_S = GATHER_S + 0.05  # A round goes out this long after its readings were due.
 RESOLUTION_S = 1e-5  # A time loses about this much on its way to Unix seconds and back.
 
 

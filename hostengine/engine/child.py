@@ -17,7 +17,9 @@ log = logging.getLogger(__name__)
 class Child:
     """Nothing here waits for the process, which may be stopped, or stuck in the kernel."""
 
-    def __init__(self, command: Sequence[str], hear: Callable[[Message], None], exited: Callable[[int], None]) -> None:
+    def __init__(
+        self, command: Sequence[str], hear: Callable[[list[Message]], None], exited: Callable[[int], None]
+    ) -> None:
         self._hear, self._exited = hear, exited
         self._loop = asyncio.get_running_loop()
         self._received, self._unsent = bytearray(), bytearray()
@@ -72,8 +74,7 @@ class Child:
             self._received.clear()
             self.kill()
             return False
-        for message in messages:
-            self._hear(cast(Message, message))
+        self._hear(cast(list[Message], messages))
         return True
 
     def _wait(self) -> None:

@@ -273,15 +273,19 @@ class Engine:
         if place[1] >= 0 and place != node.definitions.kernel_log_read and not node.xids.waiting:
             node.amend(lambda stored: replace(stored, kernel_log_read=place))
 
-    def _hear(self, session: Session, message: Message) -> None:
-        if isinstance(message, Xid):
-            self._read_kernel_log()  # Its line tells more, so that one goes first.
-        elif isinstance(message, Reply):
-            self.requests.hear(message)
-        if self.node.hear(session, message, time.monotonic()):
-            self._wake()
-        elif isinstance(message, Heartbeat):
+    def _hear(self, session: Session, messages: list[Message]) -> None:
+        """One step serves all that came together, since each GPU has news at an attach, and a step looks at all."""
+        is_routine = True
+        for message in messages:
+            if isinstance(message, Xid):
+                self._read_kernel_log()  # Its line tells more, so that one goes first.
+            elif isinstance(message, Reply):
+                self.requests.hear(message)
+            is_routine &= self.node.hear(session, message, time.monotonic())
+        if messages and isinstance(messages[-1], Heartbeat):
             self._tick()
+        elif is_routine:
+            self._wake()
         else:
             self._step()
 

@@ -1,0 +1,57 @@
+"""What is measured of a process and all of its children, and how it is printed."""
+
+import ctypes
+import statistics
+import time
+
+import psutil
+
+
+def family(process):
+    parent = psutil.Process(process.pid)
+    return [parent, *parent.children(recursive=True)]
+
+
+def cpu_s(process):
+    """By each process's CPU clock, which counts nanoseconds and keeps the time of threads that have ended."""
+
+    def clock_of(member):
+        clock = ctypes.c_int()
+        if ctypes.CDLL(None).clock_getcpuclockid(member.pid, ctypes.byref(clock)):
+            raise psutil.NoSuchProcess(member.pid)
+        return clock.value
+
+    return sum(time.clock_gettime(clock_of(member)) for member in family(process))
+
+
+def cpu_ms_each_second(processes, seconds, meanwhile=lambda: None):
+    """All in the same stretch of time, since this figure swings with the machine's other work."""
+    before = [cpu_s(process) for process in processes]
+    for _ in range(seconds):
+        meanwhile()
+        time.sleep(1)
+    return [1000 * (cpu_s(process) - start) / seconds for process, start in zip(processes, before, strict=True)]
+
+
+def memory_mib(process):
+    return sum(member.memory_info().rss for member in family(process)) / 2**20
+
+
+def elapsed_s(action):
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def median_ms(actions, runs):
+    """The actions take turns, so that a slow moment falls on all alike."""
+    rounds = [[elapsed_s(action) for action in actions] for _ in range(runs)]
+    return [1000 * statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def print_row(name, value, reference):
+    print(f"{name:56}{value:10.2f}{reference:10.2f}{value / reference:9.2f}x", flush=True)
+
+
+def print_head(value, reference):
+    print(f"{'On simulated GPUs':56}{value:>10}{reference:>10}{'ratio':>10}")

@@ -1,0 +1,60 @@
+/* An NVML whose GPUS idle H100s answer at once, so that a benchmark measures the caller alone.
+ * They have profiling counters and no NVLinks. host.py makes every other function answer "not supported". */
+#include <stdint.h>
+#include <stdio.h>
+#include <time.h>
+#include <unistd.h>
+
+typedef uintptr_t Gpu; /* Its bus number, which is its index plus one. */
+enum { NOT_SUPPORTED = 3, TIMEOUT = 10, LINK_COUNT = 91, UNSIGNED_64 = 3 };
+
+#define CALL(name, body, ...) int nvml##name(__VA_ARGS__) { body; return 0; }
+#define NUMBER(name, number) CALL(DeviceGet##name, *out = number, Gpu gpu, unsigned *out)
+#define PAIR(name, a, b) CALL(DeviceGet##name, *x = a; *y = b, Gpu gpu, unsigned *x, unsigned *y)
+#define TEXT(name, ...) CALL(DeviceGet##name, snprintf(out, size, __VA_ARGS__), Gpu gpu, char *out, unsigned size)
+
+CALL(InitWithFlags, , unsigned flags)
+CALL(Shutdown, , void)
+CALL(SystemGetDriverVersion, snprintf(out, size, "580.95.05"), char *out, unsigned size)
+CALL(DeviceGetCount_v2, *out = GPUS, unsigned *out)
+CALL(DeviceGetHandleByIndex_v2, *out = index + 1, unsigned index, Gpu *out)
+CALL(DeviceGetHandleByPciBusId_v2, sscanf(id, "00000000:%lx", out), char *id, Gpu *out)
+const char *nvmlErrorString(int code) { return "simulated error"; }
+
+TEXT(Name, "NVIDIA H100 80GB HBM3 (simulated)")
+TEXT(UUID, "GPU-%08lx-0000-0000-0000-000000000000", gpu)
+NUMBER(Index, gpu - 1)
+NUMBER(MinorNumber, gpu - 1)
+NUMBER(PowerUsage, 71250)
+NUMBER(PowerManagementLimit, 700000)
+NUMBER(PcieReplayCounter, 0)
+NUMBER(ComputeRunningProcesses_v3, 0)
+NUMBER(GraphicsRunningProcesses_v3, 0)
+PAIR(MigMode, 0, 0)
+PAIR(EncoderUtilization, 0, 200000)
+PAIR(DecoderUtilization, 0, 200000)
+CALL(DeviceGetTemperature, *out = 34, Gpu gpu, int sensor, unsigned *out)
+CALL(DeviceGetTemperatureV, out[2] = 34, Gpu gpu, int *out)
+CALL(DeviceGetClockInfo, *out = 345, Gpu gpu, int clock, unsigned *out)
+CALL(DeviceGetPcieThroughput, *out = 500, Gpu gpu, int direction, unsigned *out)
+CALL(DeviceGetUtilizationRates, out[0] = out[1] = 1, Gpu gpu, unsigned *out)
+CALL(DeviceGetMemoryInfo_v2, out[1] = 80ULL << 30; out[2] = out[4] = 1 << 30; out[3] = 78ULL << 30, Gpu gpu, uint64_t *out)
+
+CALL(EventSetCreate, *out = 1, uintptr_t *out)
+CALL(DeviceRegisterEvents, , Gpu gpu, uint64_t kinds, void *set)
+int nvmlEventSetWait_v2(void *set, void *event, unsigned ms) { usleep(1000 * ms); return TIMEOUT; }
+
+struct Entry { unsigned field, scope; int64_t time, latency; unsigned type, status; uint64_t value; };
+int nvmlDeviceGetFieldValues(Gpu gpu, int count, struct Entry *entries) {
+    for (struct Entry *entry = entries; entry < entries + count; entry++) {
+        entry->time = time(0) * 1000000, entry->type = UNSIGNED_64, entry->value = entry->field != LINK_COUNT;
+        entry->status = entry->scope ? NOT_SUPPORTED : 0; /* A scope is an NVLink. */
+    }
+    return 0;
+}
+
+/* The caller zeroes the request, and so reads every metric as a successful 0. */
+CALL(GpmQueryDeviceSupport, out[1] = 1, Gpu gpu, unsigned *out)
+CALL(GpmSampleAlloc, *out = 1, uintptr_t *out)
+CALL(GpmSampleGet, , Gpu gpu, void *sample)
+CALL(GpmMetricsGet, , void *request)
