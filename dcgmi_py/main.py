@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -58,6 +59,7 @@ def main(as_dcgmi: bool = False) -> None:
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # It is closed, and `print` would fall back on the other.
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+    gc.freeze()  # Python would look for cycles in all of its modules as it exits, which takes longer than a request.
     try:
         _run(sys.argv[1:], as_dcgmi)
         sys.stdout.flush()

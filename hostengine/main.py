@@ -1,6 +1,7 @@
 """Starts the engine: claims its ports and its folder, puts the parts together, and runs until a signal."""
 
 import asyncio
+import gc
 import logging
 import os
 import resource
@@ -78,6 +79,7 @@ async def _run(options: Options) -> None:
     modules.health.stand_by("--watch-health", options.watch_health)
     page, api = Page(engine, modules, export, chosen, root), create_app(engine, modules, token)
     headers = [(SIMULATED_HEADER.encode(), b"true")] if options.simulate else []
+    gc.freeze()  # All of this stays, and a full collection that walked it would hold up the loop.
     async with asyncio.TaskGroup() as tasks:
         running = [tasks.create_task(engine.run()), tasks.create_task(systemd.reassure())]
         await engine.started()
