@@ -47,18 +47,20 @@ async def get_driver(engine: TheEngine) -> types.Driver:
 
 
 @router.post("/driver/detach", **CHANGE)
-async def detach_driver(engine: TheEngine, request: Request, wait_s: Wait = LEASE_WAIT_S) -> types.Driver:
+async def detach_driver(
+    engine: TheEngine, modules: TheModules, request: Request, wait_s: Wait = LEASE_WAIT_S
+) -> types.Driver:
     """Answers once nothing of the engine holds the driver. It stays detached until an attach or a reboot."""
-    await engine.give_way("detach", wait_s, request.is_disconnected)
-    await engine.detach()
+    await modules.latch.detach(wait_s, request.is_disconnected)
     return await get_driver(engine)
 
 
 @router.post("/driver/attach", **CHANGE)
-async def attach_driver(engine: TheEngine, request: Request, wait_s: Wait = LEASE_WAIT_S) -> types.Driver:
+async def attach_driver(
+    engine: TheEngine, modules: TheModules, request: Request, wait_s: Wait = LEASE_WAIT_S
+) -> types.Driver:
     """Answers once every GPU has been tried. A failure leaves a detached driver detached."""
-    await engine.give_way("attach", wait_s, request.is_disconnected)
-    await engine.attach()
+    await modules.latch.attach(wait_s, request.is_disconnected)
     return await get_driver(engine)
 
 

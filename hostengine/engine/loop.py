@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -18,7 +18,6 @@ from hostengine.core.node import Node
 from hostengine.core.plan import LiveWatch
 from hostengine.core.sessions import Session
 from hostengine.core.states import STARTING, Notice
-from hostengine.core.supervisor import KILL_S, MAX_INIT_S
 from hostengine.engine.child import Child
 from hostengine.engine.clock import WallClock
 from hostengine.engine.keeper import Change, Keeper, restore
@@ -33,7 +32,6 @@ log = logging.getLogger(__name__)
 POLL_S = 0.5  # As often as a waiting unbind looks for holders.
 LEAVING_POLL_S = 0.25  # The supervisor's spells and rests need a finer clock.
 LATE_S = 0.02  # A heartbeat that is no later than this stands in for the timer.
-ATTACH_S = MAX_INIT_S + 20
 FIRST_READING_S = 2
 STORED_S = 2
 
@@ -70,18 +68,17 @@ class Engine:
         self._driver_command = list(driver_command)
         self._children: dict[Session, Child] = {}
         self._waiters: dict[asyncio.Event, Callable[[], object]] = {}
-        self._attaching: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._failure = asyncio.get_running_loop().create_future()
         self.requests = Requests(self.node, self._children, self.until)
         if definitions.kernel_log_read and definitions.kernel_log_read[0] == self.node.boot_id:
             kernel_log.last = definitions.kernel_log_read[1]
-        if definitions.detached_in_boot not in (None, sysfs.boot_id()):
+        if definitions.detached_in_boot not in (None, self.node.boot_id):
             self.node.amend(lambda stored: stored.with_latch(None))
 
     async def run(self) -> None:
-        follow_uevents(partial(self._poll, thorough=True))
+        follow_uevents(partial(self.poll, thorough=True))
         self._tick()
         await asyncio.gather(self.keeper.run(), self._failure)
 
@@ -96,7 +93,7 @@ class Engine:
         await self.until(lambda: not self._children and not self._tasks, 1.5)
         await self.stored()
 
-    # What the API asks for.
+    # What the API and the modules ask for.
 
     async def until(self, condition: Callable[[], object], timeout_s: float) -> bool:
         """Wait until the condition holds, testing it whenever something has happened."""
@@ -151,44 +148,6 @@ class Engine:
     async def change(self, change: Change) -> Definitions:
         return await self.keeper.commit(change)
 
-    @property
-    def waits_for(self) -> str | None:
-        """What an attach or a detach would wait for now."""
-        return next(filter(None, (module.asks_to_wait() for module in self.node.modules)), None)
-
-    async def give_way(self, request: str, wait_s: float, is_abandoned: Callable[[], Awaitable[bool]]) -> None:
-        """Let what asks for it finish before an attach or a detach, but not for longer than the operator allows."""
-        if wait_s and (obstacle := self.waits_for):
-            self.node.notices.append(Notice(f"{request}_waiting", f"the {request} waits for {obstacle}"))
-            self._step()
-            deadline = time.monotonic() + wait_s
-            while self.waits_for and (left_s := deadline - time.monotonic()) > 0:
-                await self.until(lambda: not self.waits_for, min(left_s, POLL_S))
-                if await is_abandoned():
-                    self.node.notices.append(Notice(f"{request}_abandoned", f"the {request}'s client has left"))
-                    raise Refusal(Code.CONFLICT, f"the {request} was abandoned")
-
-    async def detach(self) -> None:
-        boot_id, node = self._sysfs.boot_id(), self.node
-        node.is_attaching = False
-        await self.change(lambda node: node.definitions.with_latch(boot_id))
-        await self._let_go()
-        if not node.keeps_off:
-            raise Refusal(Code.DETACH_FAILED, "cannot detach: an attach was requested meanwhile")
-        if self._holds_driver:
-            culprit = "the driver process" if node.supervisor.sessions else "a diagnostic's worker"
-            raise Refusal(
-                Code.DETACH_FAILED,
-                f"cannot detach: {culprit} is stuck in the kernel, outlives SIGKILL and still holds the "
-                "driver. The detach completes by itself if it ever exits; most often the node needs a reboot",
-            )
-
-    async def attach(self) -> None:
-        """Requests that come while one is under way share its outcome."""
-        if not self._attaching or self._attaching.done():
-            self._attaching = asyncio.create_task(self._attach())
-        await asyncio.shield(self._attaching)
-
     @contextmanager
     def stream(self, watch: LiveWatch | None = None) -> Iterator[None]:
         """Hold one of the places for a stream, and its watch with it."""
@@ -205,41 +164,6 @@ class Engine:
             self.node.live = [other for other in self.node.live if other not in watches]
             self._step()
 
-    async def _attach(self) -> None:
-        node, supervisor = self.node, self.node.supervisor
-        failures = supervisor.failed_attaches
-
-        def cause() -> str | None:
-            if not node.is_attaching:
-                return "a detach was requested meanwhile"
-            if self.is_stopping:
-                return "the engine is stopping"
-            has_failed = supervisor.failed_attaches > failures or supervisor.is_stuck or node.host.obstacle
-            return supervisor.status.reason if has_failed else None
-
-        node.is_attaching = True
-        try:
-            supervisor.retry_now()
-            self._poll(thorough=True)
-            await self.until(lambda: supervisor.is_settled or cause(), ATTACH_S)
-            if not (node.is_attaching and supervisor.is_settled):
-                raise Refusal(Code.ATTACH_FAILED, f"cannot attach: {cause() or 'the driver gave no answer in time'}")
-            await self.change(lambda node: node.definitions.with_latch(None))
-        finally:
-            # After a failure the latch holds again, so that no retry races the operator's next rmmod.
-            node.is_attaching = False
-            self._step()
-            await self._let_go()
-
-    @property
-    def _holds_driver(self) -> bool:
-        return bool(self.node.supervisor.sessions) or any(module.holds_driver() for module in self.node.modules)
-
-    async def _let_go(self) -> None:
-        """If the latch holds, wait until every process with the driver open has exited or counts as stuck."""
-        await self.until(lambda: not self.node.keeps_off or not self._holds_driver, KILL_S + 2 * POLL_S)
-        await self.stored()
-
     # The loop.
 
     def _tick(self) -> None:
@@ -247,15 +171,17 @@ class Engine:
         if self._timer:
             self._timer.cancel()
         try:
-            self._poll()
+            self.poll()
         except Exception as error:  # An engine that cannot step must end, and not look well.
-            self._failure.set_exception(error)
+            if not self._failure.done():
+                self._failure.set_exception(error)
             return
         pace_s = LEAVING_POLL_S if self.node.host.leaving else POLL_S
         delay_s = pace_s - (time.monotonic() - GATHER_S) % pace_s + LATE_S
         self._timer = asyncio.get_running_loop().call_later(delay_s, self._tick)
 
-    def _poll(self, thorough: bool = False) -> None:
+    def poll(self, thorough: bool = False) -> None:
+        """Look at the host, and step."""
         try:
             self.node.host = self._sysfs.poll(thorough)
         except OSError as error:
@@ -294,7 +220,7 @@ class Engine:
         log.debug("a driver process for %s ended with %d", ", ".join(session.cards) or "no GPU", code)
         if not self.is_stopping:
             self.node.supervisor.exited(session, code, time.monotonic())
-        self._poll()  # The next process must not start on an old view.
+        self.poll()  # The next process must not start on an old view.
 
     def _step(self) -> None:
         if self.is_stopping:

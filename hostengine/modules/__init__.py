@@ -13,6 +13,7 @@ from hostengine.modules.diagnostics import Diagnostics, Examiner
 from hostengine.modules.expiry import Expiry
 from hostengine.modules.health import Health
 from hostengine.modules.jobs import Jobs
+from hostengine.modules.latch import Latch
 from hostengine.modules.policy import Actions, Policies
 from hostengine.modules.policy.reset import Resetter
 from hostengine.modules.topology import Fitness
@@ -28,6 +29,7 @@ class Commands(NamedTuple):
 class Modules:
     def __init__(self, engine: Engine, actions_dir: Path, host_root: Path, commands: Commands) -> None:
         node = engine.node
+        self.latch = Latch(engine)
         self.health = Health(node, engine.about.started)
         examiner = Examiner(Health.ALL_FIELDS, self.health.examine)
         self.diagnostics = Diagnostics(engine, examiner, host_root, commands.worker)
