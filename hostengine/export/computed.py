@@ -13,17 +13,29 @@ from hostengine.core.records import PLACE
 from hostengine.core.states import Notice
 from hostengine.core.xids import Raised
 from hostengine.export.counters import COMPUTED
+from hostengine.export.managed import LEVELS, worst_of
 from hostengine.export.series import Series
 from hostengine.export.settings import Settings
-from hostengine.export.text import Samples, labels
+from hostengine.export.text import Rows, Samples, labelled, true_if
 from hostengine.modules.health import Health, Incident
 
 XIDS, CLOCK_EVENTS, HEALTH, P2P = COMPUTED
 REASONS = named("CLOCKS_EVENT_REASONS")
 P2P_INTERVAL_S = 5
 
-EVENTS = "gpu_idle clocks_setting power_cap hw_slowdown sync_boost sw_thermal hw_thermal hw_power_brake display_clocks"
-P2P_STATES = "OK ChipsetNotSupported GPUNotSupported TopologyNotSupported DisabledByRegKey NotSupported"
+# From the lowest bit up.
+EVENTS = (
+    "gpu_idle", "clocks_setting", "power_cap", "hw_slowdown", "sync_boost", "sw_thermal", "hw_thermal",
+    "hw_power_brake", "display_clocks",
+)  # fmt: skip
+P2P_STATES = {
+    0: "OK",
+    1: "ChipsetNotSupported",
+    2: "GPUNotSupported",
+    3: "TopologyNotSupported",
+    4: "DisabledByRegKey",
+    5: "NotSupported",
+}
 WATCHES = {"memory": "MEM"}  # The others are the system's name in capitals.
 ERROR_CODES = {
     "pcie_replays": "PCI_REPLAY_RATE",
@@ -97,58 +109,59 @@ class Computed(Module):
             self._xids[raised.gpu].counts(now)
 
     def review(self, now: float) -> None:
-        for gpu in self._node.inventory.attached if CLOCK_EVENTS in self.names else ():
+        if CLOCK_EVENTS not in self.names:
+            return
+        for gpu in self._node.inventory.attached:
             mask, at = self._node.latest(gpu, REASONS, now), self._node.sampled_at(gpu, REASONS)
             if isinstance(mask, int) and (turn := at // self._settings.interval_s) != self._counted.get(gpu):
                 self._counted[gpu] = turn
-                for bit in (bit for bit in range(len(EVENTS.split())) if mask >> bit & 1):
-                    self._events[gpu].add(bit, 1, at)
+                for bit in range(len(EVENTS)):
+                    if mask >> bit & 1:
+                        self._events[gpu].add(bit, 1, at)
                 self._events[gpu].counts(now)
 
     def samples(self, name: str, series: Series, now: float) -> Samples:
-        find = {XIDS: self._xid_counts, CLOCK_EVENTS: self._event_counts, HEALTH: self._verdicts, P2P: self._peers}[
-            name
-        ]
+        finders = {XIDS: self._xid_counts, CLOCK_EVENTS: self._event_counts, HEALTH: self._verdicts, P2P: self._peers}
         for entity in series.gpus if name in (HEALTH, P2P) else series.entities(is_per_instance=False):
-            for more, value in find(gpu_of(entity), now):
+            for more, value in labelled(COMPUTED[name].labels, finders[name](gpu_of(entity), now)):
                 yield from ((f"{text},{more}", value) for text in series.label_sets(entity))
 
-    def _xid_counts(self, gpu: Gpu, now: float) -> Samples:
+    def _xid_counts(self, gpu: Gpu, now: float) -> Rows:
         window_ms, counts = round(self._settings.xid_window_s * 1000), self._xids[gpu].counts(now)
-        for code, count in counts.items() or [(None, 0)]:
-            yield labels(window_size_in_ms=window_ms, xid=code), count
+        return [(window_ms, code, count) for code, count in counts.items()] or [(window_ms, None, 0)]
 
-    def _event_counts(self, gpu: Gpu, now: float) -> Samples:
+    def _event_counts(self, gpu: Gpu, now: float) -> Rows:
         window_ms, counts = round(self._settings.clock_window_s * 1000), self._events[gpu].counts(now)
         for bit, count in counts.items():
-            yield labels(clock_event=EVENTS.split()[bit], window_size_in_ms=window_ms), count
+            yield EVENTS[bit], window_ms, count
         if not counts and not isinstance(self._node.latest(gpu, REASONS, now), Missing):
-            yield labels(window_size_in_ms=window_ms), 0
+            yield None, window_ms, 0
 
-    def _verdicts(self, gpu: Gpu, now: float) -> Samples:
-        """ALL is no roll-up. It is for a fatal XID, a GPU that does not answer, and a failure of the node."""
-        found: dict[str, list[Incident]] = {
-            system: [] for system in (*sorted(self._health.checked.get(gpu, ())), "all")
-        }
+    def _verdicts(self, gpu: Gpu, now: float) -> Rows:
+        systems = [*sorted(self._health.checked.get(gpu, ())), "all"]
+        found: dict[str, list[Incident]] = {system: [] for system in systems}
         for incident in self._health.of([gpu, None]):
-            is_general = not incident.gpu or incident.rule == "no_answer"
-            is_general |= incident.rule.startswith("xid_") and incident.severity == "failure"
             if not self._health.acknowledgement(incident):
-                found.setdefault("all" if is_general else incident.system, []).append(incident)
+                found.setdefault("all" if _is_general(incident) else incident.system, []).append(incident)
         for system, incidents in found.items():
-            worst = max(incidents, key=lambda i: (i.severity == "failure", not i.is_injected), default=None)
-            text = labels(
-                health_error_code=f"DCGM_FR_{_error_code(worst) if worst else 'OK'}",
-                health_watch=WATCHES.get(system, system.upper()),
-                injected="true" if worst and worst.is_injected else None,
-            )
-            yield text, {"warning": 10, "failure": 20}[worst.severity] if worst else 0
+            watch = WATCHES.get(system, system.upper())
+            if worst := worst_of(incidents):
+                yield f"DCGM_FR_{_error_code(worst)}", watch, true_if(worst.is_injected), 10 * LEVELS[worst.severity]
+            else:
+                yield "DCGM_FR_OK", watch, None, 0
 
-    def _peers(self, gpu: Gpu, now: float) -> Samples:
-        place, states = self._node.record(gpu, PLACE, now), dict(enumerate(P2P_STATES.split()))
+    def _peers(self, gpu: Gpu, now: float) -> Rows:
+        if isinstance(place := self._node.record(gpu, PLACE, now), Missing):
+            return
         for peer in self._node.inventory.attached:
-            if not isinstance(place, Missing) and (status := place.nvlink_status.get(peer.binding.bus_id)) is not None:
-                yield labels(link_status=states.get(status, "Unknown"), peer_gpu=peer.id), status
+            if (status := place.nvlink_status.get(peer.binding.bus_id)) is not None:
+                yield P2P_STATES.get(status, "Unknown"), peer.id, status
+
+
+def _is_general(incident: Incident) -> bool:
+    """The watch ALL is no roll-up. It is for a fatal XID, a GPU that does not answer, and a failure of the node."""
+    is_fatal_xid = incident.rule.startswith("xid_") and incident.severity == "failure"
+    return is_fatal_xid or incident.rule == "no_answer" or not incident.gpu
 
 
 def _error_code(incident: Incident) -> str:

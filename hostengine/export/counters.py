@@ -12,11 +12,24 @@ from hostengine.export import ExportError
 from hostengine.export.files import read_text
 
 DEFAULT_FILE = Path(__file__).with_name("default-counters.csv")
+
+
+class Computation(NamedTuple):
+    help: str
+    labels: tuple[str, ...]  # Beside those of the GPU.
+
+
 COMPUTED = {
-    "DCGM_EXP_XID_ERRORS_COUNT": "XIDs within the window.",
-    "DCGM_EXP_CLOCK_EVENTS_COUNT": "Samples within the window that had this clock event.",
-    "DCGM_EXP_GPU_HEALTH_STATUS": "Health: 0 pass, 10 warning, 20 failure.",
-    "DCGM_EXP_P2P_STATUS": "Whether the peer can be reached over NVLink: 0 if so.",
+    "DCGM_EXP_XID_ERRORS_COUNT": Computation("XIDs within the window.", ("window_size_in_ms", "xid")),
+    "DCGM_EXP_CLOCK_EVENTS_COUNT": Computation(
+        "Samples within the window that had this clock event.", ("clock_event", "window_size_in_ms")
+    ),
+    "DCGM_EXP_GPU_HEALTH_STATUS": Computation(
+        "Health: 0 pass, 10 warning, 20 failure.", ("health_error_code", "health_watch", "injected")
+    ),
+    "DCGM_EXP_P2P_STATUS": Computation(
+        "Whether the peer can be reached over NVLink: 0 if so.", ("link_status", "peer_gpu")
+    ),
 }
 # Each type as it is exported. A lone value is no histogram or summary.
 TYPES = {"gauge": "gauge", "counter": "counter", "label": "label"}
@@ -94,7 +107,8 @@ def _is_row(line: str) -> bool:
 def _counter(place: str, name: str, kind: str, help: str) -> Counter:
     field, exported = _FIELDS[name], TYPES.get(kind.lower())
     if not field:  # dcgm-exporter does not look at the type of these.
-        return Counter(name, exported if exported and exported != "label" else "gauge", help or COMPUTED[name], None)
+        exported = exported if exported and exported != "label" else "gauge"
+        return Counter(name, exported, help or COMPUTED[name].help, None)
     if not exported:
         raise ExportError(f"{place}: the type of {name} must be gauge, counter or label, not {quoted(kind)}")
     if not field.is_numeric and exported != "label":

@@ -1,107 +1,127 @@
 """The hostengine_* series of the modules."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from hostengine.core import problems
 from hostengine.core.fields import Missing
 from hostengine.core.node import Node
 from hostengine.core.records import LINKS
-from hostengine.export.text import Samples, family, labels, of_gpu
+from hostengine.export.metrics import GPU, Metrics, of_gpu
+from hostengine.export.text import Rows, true_if
 from hostengine.modules import Modules
-from hostengine.modules.health import SYSTEMS, Health
+from hostengine.modules.health import SYSTEMS, Incident
 from hostengine.modules.policy import label
 
 LEVELS = {"warning": 1, "failure": 2}
-LINK_STATES = {True: "up", False: "down"}
 
 
-def render(node: Node, modules: Modules, now: float) -> Iterator[str]:
-    health, policies = modules.health, modules.policies
-    standing = [problem.kind for problem in node.problems if not health.is_acknowledged(problem)]
-    violated = {(c.gpu, label(episode.condition), drill) for (episode, drill), c in policies.open.items() if c.gpu}
-    yield family(
-        "hostengine_node_problem",
-        "gauge",
-        "1 while the node has this kind of failure, unless it is acknowledged.",
-        ((labels(kind=kind), int(kind in standing)) for kind in problems.KINDS),
-    )
-    yield family(
-        "hostengine_health", "gauge", "0 healthy, 1 warning, 2 failure, in each watched system.", _levels(health)
-    )
-    yield family("hostengine_health_incident", "gauge", "1 for each incident.", _incidents(health))
-    yield family(
-        "hostengine_policy_violations_total",
-        "counter",
-        "Episodes in which the GPU violated a policy's condition.",
-        ((of_gpu(g, condition=name, injected=_flag(drill)), n) for (g, name, drill), n in policies.violations.items()),
-    )
-    yield family(
-        "hostengine_policy_violated",
-        "gauge",
-        "1 for each condition that the GPU violates now.",
-        sorted((of_gpu(gpu, condition=name, injected=_flag(drill)), 1) for gpu, name, drill in violated),
-    )
-    yield family(
-        "hostengine_policy_actions_total",
-        "counter",
-        "Actions that policies took.",
-        ((labels(type=kind, outcome=outcome), count) for (kind, outcome), count in modules.actions.outcomes.items()),
-    )
-    yield family(
-        "hostengine_config_drift",
-        "gauge",
-        "1 while a setting differs from its target.",
-        (
-            (of_gpu(gpu, setting=name), int(name in target.drift))
-            for gpu, target in modules.config.targets.items()
-            for name in target.comparable
-        ),
-    )
-    yield family("hostengine_nvlinks", "gauge", "NVLinks in each state, while health watches them.", _links(node, now))
-    yield family(
-        "hostengine_mig_instances",
-        "gauge",
-        "GPU instances on each GPU that has MIG on.",
-        ((of_gpu(gpu), len(layout.slices)) for gpu, layout in node.instances.layouts.items() if layout.capacity),
-    )
-    yield family(
-        "hostengine_diagnostic_running",
-        "gauge",
-        "1 for each GPU that a diagnostic has reserved for its load.",
-        ((of_gpu(gpu), 1) for run in modules.diagnostics.running.values() if run.plan.has_load for gpu in run.gpus),
-    )
-    for name, help, value in (
-        ("profiling_paused", "1 while profiling is paused.", int(node.is_profiling_paused)),
-        ("jobs_running", "Jobs whose statistics are being recorded.", sum(j.end is None for j in modules.jobs.all)),
-        ("injected_values", "Values that a drill replaces.", sum(len(node.injected(g, now)) for g in node.injections)),
-    ):
-        yield family(f"hostengine_{name}", "gauge", help, [("", value)])
+class Scrape(NamedTuple):
+    node: Node
+    modules: Modules
+    now: float
 
 
-def _flag(is_set: bool) -> str | None:
-    return "true" if is_set else None
+METRICS = Metrics[Scrape]()
 
 
-def _levels(health: Health) -> Samples:
+def worst_of(incidents: Iterable[Incident]) -> Incident | None:
+    """Of two that are as bad, a real one goes before a drill."""
+    return max(incidents, key=lambda incident: (LEVELS[incident.severity], not incident.is_injected), default=None)
+
+
+@METRICS.add("1 while the node has this kind of failure, unless it is acknowledged.", "kind")
+def node_problem(scrape: Scrape) -> Rows:
+    standing = {problem.kind for problem in scrape.node.problems if not scrape.modules.health.is_acknowledged(problem)}
+    return ((kind, int(kind in standing)) for kind in problems.KINDS)
+
+
+@METRICS.add("0 healthy, 1 warning, 2 failure, in each watched system.", *GPU, "system", "injected")
+def health(scrape: Scrape) -> Rows:
+    """A system that is not watched, or cannot be checked, has no series."""
+    health = scrape.modules.health
     for gpu, watched in health.systems.items():
         standing = [incident for incident in health.of([gpu], watched) if not health.acknowledgement(incident)]
+        checked = watched & health.checked.get(gpu, set())
         for system in SYSTEMS:
-            found = [incident for incident in standing if incident.system == system]
-            if found or system in watched & health.checked.get(gpu, set()):
-                worst = max(found, key=lambda i: (LEVELS[i.severity], not i.is_injected), default=None)
-                is_injected = bool(worst and worst.is_injected)
-                yield of_gpu(gpu, system=system, injected=_flag(is_injected)), LEVELS[worst.severity] if worst else 0
+            if worst := worst_of(incident for incident in standing if incident.system == system):
+                yield *of_gpu(gpu), system, true_if(worst.is_injected), LEVELS[worst.severity]
+            elif system in checked:
+                yield *of_gpu(gpu), system, None, 0
 
 
-def _incidents(health: Health) -> Samples:
+@METRICS.add("1 for each incident.", *GPU, "system", "rule", "severity", "acknowledged", "injected")
+def health_incident(scrape: Scrape) -> Rows:
+    """One of the node has no `gpu` and no `UUID`."""
+    health = scrape.modules.health
     for incident in health.incidents.values():
-        marks = {"acknowledged": _flag(bool(health.acknowledgement(incident))), "injected": _flag(incident.is_injected)}
-        yield of_gpu(incident.gpu, system=incident.system, rule=incident.rule, severity=incident.severity, **marks), 1
+        marks = true_if(health.acknowledgement(incident)), true_if(incident.is_injected)
+        yield *of_gpu(incident.gpu), incident.system, incident.rule, incident.severity, *marks, 1
 
 
-def _links(node: Node, now: float) -> Samples:
-    for gpu in node.inventory.attached:
-        if not isinstance(links := node.record(gpu, LINKS, now), Missing) and links:
+@METRICS.add("Episodes in which the GPU violated a policy's condition.", *GPU, "condition", "injected")
+def policy_violations_total(scrape: Scrape) -> Rows:
+    for (gpu, condition, is_drill), count in scrape.modules.policies.violations.items():
+        yield *of_gpu(gpu), condition, true_if(is_drill), count
+
+
+@METRICS.add("1 for each condition that the GPU violates now.", *GPU, "condition", "injected")
+def policy_violated(scrape: Scrape) -> Rows:
+    rows = [
+        (*of_gpu(course.gpu), label(episode.condition), true_if(is_drill), 1)
+        for (episode, is_drill), course in scrape.modules.policies.open.items()
+        if course.gpu
+    ]
+    return sorted(rows, key=lambda row: list(map(str, row)))
+
+
+@METRICS.add("Actions that policies took.", "type", "outcome")
+def policy_actions_total(scrape: Scrape) -> Rows:
+    """The outcome is `succeeded`, `failed` or `dropped`."""
+    return ((kind, outcome, count) for (kind, outcome), count in scrape.modules.actions.outcomes.items())
+
+
+@METRICS.add("1 while a setting differs from its target.", *GPU, "setting")
+def config_drift(scrape: Scrape) -> Rows:
+    for gpu, target in scrape.modules.config.targets.items():
+        for setting in target.comparable:
+            yield *of_gpu(gpu), setting, int(setting in target.drift)
+
+
+@METRICS.add("NVLinks in each state, while health watches them.", *GPU, "state")
+def nvlinks(scrape: Scrape) -> Rows:
+    """The states are `up` and `down`."""
+    for gpu in scrape.node.inventory.attached:
+        links = scrape.node.record(gpu, LINKS, scrape.now)
+        if links and not isinstance(links, Missing):
             counts = Counter(link.is_up for link in links)
-            yield from ((of_gpu(gpu, state=state), counts[is_up]) for is_up, state in LINK_STATES.items())
+            yield *of_gpu(gpu), "up", counts[True]
+            yield *of_gpu(gpu), "down", counts[False]
+
+
+@METRICS.add("GPU instances on each GPU that has MIG on.", *GPU)
+def mig_instances(scrape: Scrape) -> Rows:
+    layouts = scrape.node.instances.layouts
+    return ((*of_gpu(gpu), len(layout.slices)) for gpu, layout in layouts.items() if layout.capacity)
+
+
+@METRICS.add("1 for each GPU that a diagnostic has reserved for its load.", *GPU)
+def diagnostic_running(scrape: Scrape) -> Rows:
+    runs = scrape.modules.diagnostics.running.values()
+    return ((*of_gpu(gpu), 1) for run in runs if run.plan.has_load for gpu in run.gpus)
+
+
+@METRICS.add("1 while profiling is paused.")
+def profiling_paused(scrape: Scrape) -> int:
+    return int(scrape.node.is_profiling_paused)
+
+
+@METRICS.add("Jobs whose statistics are being recorded.")
+def jobs_running(scrape: Scrape) -> int:
+    return sum(job.end is None for job in scrape.modules.jobs.all)
+
+
+@METRICS.add("Values that a drill replaces.")
+def injected_values(scrape: Scrape) -> int:
+    return sum(len(scrape.node.injected(gpu, scrape.now)) for gpu in scrape.node.injections)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,18 +14,21 @@ from hostengine.core.states import Notice
 from hostengine.engine import Engine
 from hostengine.export import counters, managed, own
 from hostengine.export.computed import HEALTH, Computed
+from hostengine.export.metrics import Metrics
 from hostengine.export.pods import Pods
 from hostengine.export.polled import Polled
 from hostengine.export.series import Series
 from hostengine.export.settings import Settings
 from hostengine.export.slurm import JobLabels
-from hostengine.export.text import family, labels
+from hostengine.export.text import Rows, family
 from hostengine.modules import Modules
 
 log = logging.getLogger(__name__)
 
 RELOAD_S, SETTLE_S = 2, 0.2
 MAX_AGE_S = 1  # Windows, labels and drills also change with time alone.
+
+METRICS = Metrics["Page"]()
 
 
 class Page(Module):
@@ -39,9 +42,8 @@ class Page(Module):
         self._jobs = JobLabels(node, settings, self._outdate)
         read = partial(counters.load, settings.counters or counters.DEFAULT_FILE)
         self._file = Polled("counters", read, RELOAD_S, self._reloaded, first, SETTLE_S)
-        self.sources: list[Polled[Any]] = (
-            [self._file] * bool(settings.counters) + self._pods.sources + self._jobs.sources
-        )
+        self.sources: list[Polled[Any]] = [self._file] if settings.counters else []
+        self.sources += [*self._pods.sources, *self._jobs.sources]
         self._complaints: list[str] = []
         self._failures = 0
         self._text = b""
@@ -54,7 +56,7 @@ class Page(Module):
         engine, now = self._engine, time.monotonic()
         facts = (engine.node.revision, engine.streams, engine.keeper.error, engine.keeper.database.set_aside)
         if facts != self._rendered_from or now >= self._fresh_until:
-            self._text = "".join(self._families(now)).encode(errors="replace")
+            self._text = "".join(map(self._guarded, self._families(now))).encode(errors="replace")
             self._rendered_from, self._fresh_until = facts, min(now + MAX_AGE_S, engine.node.cache.next_expiry(now))
         return self._text
 
@@ -97,41 +99,34 @@ class Page(Module):
         self._engine.node.notices.append(notice)
         self._engine.refresh()
 
-    def _families(self, now: float) -> Iterator[str]:
-        engine = self._engine
+    def _families(self, now: float) -> Iterator[Callable[[], str]]:
+        engine, scrape = self._engine, managed.Scrape(self._engine.node, self._modules, now)
         series = Series(engine.node, self._settings, self._counters, engine.about.hostname, self._pods, self._jobs, now)
+        yield from (partial(self._counter, row, series, now) for row in self._counters.metrics)
+        yield from (partial(metric.render, engine) for metric in own.METRICS)
+        yield from (partial(metric.render, scrape) for metric in managed.METRICS)
+        yield from (partial(metric.render, self) for metric in METRICS)
 
-        def of_row(row: counters.Counter) -> list[str]:
-            samples = series.of_field(row.field) if row.field else self._computed.samples(row.name, series, now)
-            return [family(row.name, row.type, row.help, samples)]
+    def _counter(self, row: counters.Counter, series: Series, now: float) -> str:
+        samples = series.of_field(row.field) if row.field else self._computed.samples(row.name, series, now)
+        return family(row.name, row.type, row.help, samples)
 
-        for row in self._counters.metrics:
-            yield from self._guarded(partial(of_row, row))
-        yield from self._guarded(partial(own.render, engine))
-        yield from self._guarded(partial(managed.render, engine.node, self._modules, now))
-        yield family(
-            "hostengine_source_failing",
-            "gauge",
-            "1 while a file or a source of labels cannot be used.",
-            (
-                (
-                    labels(source=source.name),
-                    int(bool(source.error or (source in self._jobs.sources and self._complaints))),
-                )
-                for source in self.sources
-            ),
-        )
-        yield family(
-            "hostengine_render_failures_total",
-            "counter",
-            "Metrics left out of a scrape by an error.",
-            [("", self._failures)],
-        )
-
-    def _guarded(self, render: Callable[[], Iterable[str]]) -> Iterator[str]:
+    def _guarded(self, render: Callable[[], str]) -> str:
         try:
-            yield from render()
+            return render()
         except Exception:
             self._failures += 1
             if self._failures.bit_count() == 1:  # Ever more seldom, as it will happen at every scrape.
                 log.exception("a metric is left out of the scrape")
+            return ""
+
+    @METRICS.add("1 while a file or a source of labels cannot be used.", "source")
+    def source_failing(self) -> Rows:
+        """Of `counters`, `web_config`, `kubelet`, `api_server`, `pod_processes` and `job_mapping`, those in use."""
+        for source in self.sources:
+            has_complaints = self._complaints and source in self._jobs.sources
+            yield source.name, 1 if source.error or has_complaints else 0
+
+    @METRICS.add("Metrics left out of a scrape by an error.")
+    def render_failures_total(self) -> int:
+        return self._failures

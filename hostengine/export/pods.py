@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -13,20 +13,20 @@ from hostengine.core.instances import Entity, Instance, gpu_of
 from hostengine.core.node import Node
 from hostengine.core.records import PROCESSES
 from hostengine.export import apiserver, kubelet
+from hostengine.export.counters import COMPUTED
 from hostengine.export.polled import Polled
 from hostengine.export.settings import Settings
 
 KUBELET_S = 2
 API_SERVER_S = 60  # And whenever the kubelet shows a change.
 TRUSTED_S = 7  # One missed answer does not cost the labels, since that would start new series.
+KEYS, OLD_KEYS = ("pod", "namespace", "container"), ("pod_name", "pod_namespace", "container_name")
 
 _REPLICA = re.compile(r"(.*?)(?:(?:::|/vgpu)(\d+))?", re.DOTALL)
 _POD_UID = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
 # Labels that only some series have, and that a pod's must not take either.
-_RESERVED = re.compile(
-    r"__.*|err_code|err_msg|injected|vgpu|pod_uid|GPU_I_\w+|xid|window_size_in_ms|clock_event|health_watch"
-    r"|health_error_code|link_status|peer_gpu"
-)
+_COMPUTED = "|".join(label for computation in COMPUTED.values() for label in computation.labels)
+_RESERVED = re.compile(rf"__.*|err_code|err_msg|injected|vgpu|pod_uid|GPU_I_\w+|{_COMPUTED}")
 
 
 class Holder(NamedTuple):
@@ -39,11 +39,7 @@ class Pods:
     def __init__(self, node: Node, settings: Settings, host_root: Path, changed: Callable[[], None]) -> None:
         self.sources: list[Polled[Any]] = []
         self._node, self._chosen, self._root = node, settings.kubernetes, host_root
-        self._keys = (
-            ("pod_name", "pod_namespace", "container_name")
-            if settings.has_old_labels
-            else ("pod", "namespace", "container")
-        )
+        self._keys = OLD_KEYS if settings.has_old_labels else KEYS
         self._changed = changed
         self._pids: list[int] = []
         self._metadata = Polled("api_server", apiserver.list_pods, API_SERVER_S, changed)
@@ -53,8 +49,10 @@ class Pods:
             read = partial(kubelet.list_allocations, chosen.socket, chosen.resources)
             self._allocations = Polled("kubelet", read, KUBELET_S, self._reallocated)
             self.sources.append(self._allocations)
-            self.sources += [self._metadata] * (chosen.pod_labels or chosen.pod_uid or chosen.virtual_gpus)
-            self.sources += [self._uids] * chosen.virtual_gpus
+            if chosen.pod_labels or chosen.pod_uid or chosen.virtual_gpus:
+                self.sources.append(self._metadata)
+            if chosen.virtual_gpus:
+                self.sources.append(self._uids)
 
     @property
     def shares_gpus(self) -> bool:
@@ -100,14 +98,8 @@ class Pods:
         if not (chosen and (metadata := (self._metadata.value or {}).get((namespace, pod)))):
             return Holder(labels)
         labels["pod_uid"] = metadata.uid if chosen.pod_uid else None
-        wanted = {
-            re.sub(r"^(?=\d)|[^A-Za-z0-9_]", "_", key): value
-            for key, value in sorted(metadata.labels.items() if chosen.pod_labels else ())
-            if key and (not chosen.label_patterns or any(pattern.search(key) for pattern in chosen.label_patterns))
-        }
-        return Holder(
-            labels, {key: value for key, value in wanted.items() if not _RESERVED.fullmatch(key)}, metadata.uid
-        )
+        pod_labels = _as_labels(metadata.labels, chosen.label_patterns) if chosen.pod_labels else {}
+        return Holder(labels, pod_labels, metadata.uid)
 
     def _read_uids(self) -> dict[int, str]:
         uids = {}
@@ -116,3 +108,10 @@ class Pods:
                 if match := _POD_UID.search((self._root / f"proc/{pid}/cgroup").read_text(errors="replace")):
                     uids[pid] = match[1].replace("_", "-")
         return uids
+
+
+def _as_labels(given: Mapping[str, str], patterns: Sequence[re.Pattern[str]]) -> dict[str, str]:
+    """Those of a pod's labels that are asked for, under names that Prometheus takes."""
+    wanted = (key for key in sorted(given) if key and (not patterns or any(each.search(key) for each in patterns)))
+    renamed = {re.sub(r"^(?=\d)|[^A-Za-z0-9_]", "_", key): given[key] for key in wanted}
+    return {name: value for name, value in renamed.items() if not _RESERVED.fullmatch(name)}

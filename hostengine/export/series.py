@@ -34,7 +34,7 @@ class Series:
             value, is_injected = self._node.shown(entity, field.id, self._now)
             if isinstance(value, str):
                 continue
-            more = f",{labels(err_code=value, err_msg=meaning(int(value)).name)}" if field is XID else ""
+            more = f",{_xid_labels(int(value))}" if field is XID else ""
             more += ',injected="true"' if is_injected else ""
             if field.id in (UTILISATION, MEMORY_USED) and self._pods.shares_gpus:
                 yield from ((text + more, value) for text in self._with_jobs(entity, [Holder({})]))
@@ -63,7 +63,8 @@ class Series:
         found = []
         for holder, job in product(holders, jobs):
             first = own | holder.labels | {"hpc_job": job}
-            found.append(labels(**first, **{key: text for key, text in holder.pod_labels.items() if key not in first}))
+            others = [(key, text) for key, text in holder.pod_labels.items() if key not in first]
+            found.append(labels([*first.items(), *others]))
         return found
 
     def _own_labels(self, entity: Entity) -> dict[str, object]:
@@ -97,3 +98,7 @@ class Series:
                 total = sum(part or 0 for part in parts) // (1 if field == UTILISATION else 2**20)
                 named_fully = holder._replace(labels=holder.labels | {"pod_uid": holder.uid})
                 yield from ((text, total) for text in self._with_jobs(entity, [named_fully]))
+
+
+def _xid_labels(code: int) -> str:
+    return labels([("err_code", code), ("err_msg", meaning(code).name)])

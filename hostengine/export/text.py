@@ -1,23 +1,33 @@
 """Prometheus's text format. prometheus-client would add `_total` to dcgm-exporter's counters."""
 
-from collections.abc import Iterable, Iterator
-
-from hostengine.core.inventory import Gpu
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any
 
 Samples = Iterator[tuple[str, float]]  # Each series' labels and value.
+Rows = Iterable[tuple[Any, ...]]  # For each series, the value of every label in turn, and then its own.
 
 _HELP_ESCAPES = str.maketrans({"\\": "\\\\", "\n": "\\n"})
 _LABEL_ESCAPES = _HELP_ESCAPES | str.maketrans({'"': '\\"', "\0": "\ufffd", "\r": "\ufffd"})
 
 
-def labels(**pairs: object) -> str:
+def labels(pairs: Iterable[tuple[str, object]]) -> str:
     """Labels without their braces. One whose value is None is left out."""
-    return ",".join(f'{name}="{str(v).translate(_LABEL_ESCAPES)}"' for name, v in pairs.items() if v is not None)
+    return ",".join([f'{name}="{_escaped(str(v))}"' for name, v in pairs if v is not None])
 
 
-def of_gpu(gpu: Gpu | None, **more: object) -> str:
-    """The labels of one of the engine's own series. One about the node has no GPU."""
-    return labels(gpu=gpu.id, UUID=gpu.uuid or "", **more) if gpu else labels(**more)
+@lru_cache(maxsize=1024)  # The same few values recur in every scrape.
+def _escaped(value: str) -> str:
+    return value.translate(_LABEL_ESCAPES)
+
+
+def labelled(names: Sequence[str], rows: Rows) -> Samples:
+    return ((labels(zip(names, row[:-1], strict=True)), row[-1]) for row in rows)
+
+
+def true_if(condition: object) -> str | None:
+    """For a label that only the unusual series has."""
+    return "true" if condition else None
 
 
 def family(name: str, kind: str, help: str, samples: Iterable[tuple[str, float]]) -> str:
