@@ -10,6 +10,7 @@ import sys
 from importlib import import_module
 
 from dcgmi_py import Client, ClientError, Refused, Unreachable, __version__
+from dcgmi_py.commands import COMMANDS, summary_of
 from dcgmi_py.exits import Exit, Failure, exit_for
 from dcgmi_py.locations import local_engine, read_token
 from dcgmi_py.output import note_simulation
@@ -19,34 +20,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-# Each is a module in commands/, with `configure(parser)` and `run(client, arguments)`. Only the chosen one is loaded.
-COMMANDS = {
-    "completion": "print the completion script for bash, zsh or fish",
-    "config": "show, set or enforce power limits, clocks and modes",
-    "diag": "test the GPUs, from a look of seconds to a burn-in",
-    "discovery": "list the GPUs and MIG instances, and show their identity and limits",
-    "dmon": "print fields as they are sampled",
-    "doctor": "find out why a GPU cannot be used, with no engine",
-    "events": "show or follow the event journal",
-    "fieldgroup": "manage named lists of fields",
-    "fields": "list the fields, with each GPU's value or why it has none",
-    "group": "manage groups of GPUs",
-    "health": "watch and check the health of GPUs, and acknowledge incidents",
-    "holders": "list the processes that have a GPU or the driver open",
-    "maintenance": "detach the driver, run a command, and attach again",
-    "mndiag": "test the links between the GPUs of many nodes",
-    "nvlink": "show the state and the errors of NVLinks",
-    "policy": "set conditions on GPUs, and what is done when they are violated",
-    "profile": "list the profiling fields, or pause them for a profiler",
-    "run": "run a command on GPUs that are chosen and reserved for it",
-    "select": "choose healthy GPUs, and print them for a shell, Docker or Compose",
-    "set": "detach or attach the driver, and unbind, bind or reset a GPU",
-    "shims": "install dcgmi and nv-hostengine, for existing scripts",
-    "stats": "record and report statistics of jobs and processes",
-    "test": "inject a value, for a drill",
-    "top": "show the GPUs, their processes, incidents and events, live",
-    "topo": "show how the GPUs are joined, or choose the closest",
-}
 HOST_HELP = "HOST[:PORT], https://HOST[:PORT] or unix://PATH; or set $DCGMI_HOST (default: the local engine)"
 
 
@@ -81,7 +54,7 @@ def _run(words: list[str], as_dcgmi: bool) -> None:
         print(dcgm_version("dcgmi") if as_dcgmi else f"dcgmi_py  version: {__version__}")
         return
     if name in ("--help", "-h"):
-        lines = "".join(f"  {command:<12}{summary}\n" for command, summary in COMMANDS.items())
+        lines = "".join(f"  {command:<12}{summary_of(command)}\n" for command in COMMANDS)
         print(f"usage: dcgmi_py SUBCOMMAND [--host HOST[:PORT]] ...\n\n{lines}\nEach subcommand has its own --help.")
         sys.exit(0 if words else Exit.PARSE_ERROR)
     if name not in COMMANDS:
@@ -92,13 +65,23 @@ def _run(words: list[str], as_dcgmi: bool) -> None:
 def parser_of(name: str) -> Parser:
     command = import_module(f"dcgmi_py.commands.{name}")
     example = f"example: {command.EXAMPLE}"
-    parser = Parser(prog=f"dcgmi_py {name}", description=COMMANDS[name], epilog=example, allow_abbrev=False)
+    parser = Parser(prog=f"dcgmi_py {name}", description=summary_of(name), epilog=example, allow_abbrev=False)
     command.configure(parser)
-    connection = parser.add_argument_group("connection")
-    connection.add_argument("--host", default=os.environ.get("DCGMI_HOST") or None, help=HOST_HELP)
-    connection.add_argument("--token-file", metavar="FILE", help="for changes and secrets; or set $DCGMI_TOKEN")
-    connection.add_argument("--ca-file", metavar="FILE", help="the CA of the engine's TLS certificate")
+    add_connection(parser, is_shown=getattr(command, "USES_ENGINE", True))
     return parser
+
+
+def add_connection(parser: Parser, is_shown: bool = True) -> None:
+    """A script may pass these to every command, so those that ask no engine take them too."""
+    add = parser.add_argument_group("connection").add_argument
+    flags = [
+        add("--host", default=os.environ.get("DCGMI_HOST") or None, help=HOST_HELP),
+        add("--token-file", metavar="FILE", help="for changes and secrets; or set $DCGMI_TOKEN"),
+        add("--ca-file", metavar="FILE", help="the CA of the engine's TLS certificate"),
+    ]
+    if not is_shown:
+        for flag in flags:
+            flag.help = argparse.SUPPRESS
 
 
 def _run_command(name: str, words: list[str]) -> None:

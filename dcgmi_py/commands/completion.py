@@ -1,4 +1,7 @@
-"""Completion scripts, made from the commands' own parsers. They never call the engine, so Tab never waits."""
+"""Print the completion script for bash, zsh or fish.
+
+The scripts are made from the commands' own parsers. They never call the engine, so Tab never waits.
+"""
 
 import argparse
 import re
@@ -7,9 +10,11 @@ from shlex import quote
 from typing import NamedTuple
 
 from dcgmi_py import Client
-from dcgmi_py.main import COMMANDS, parser_of
+from dcgmi_py.commands import COMMANDS, summary_of
+from dcgmi_py.main import parser_of
 
 EXAMPLE = "dcgmi_py completion bash > ~/.local/share/bash-completion/completions/dcgmi_py"
+USES_ENGINE = False
 
 PATHS = ("FILE", "PATH", "DIR", "FOLDER")
 
@@ -145,7 +150,7 @@ def _zsh(commands: dict[str, list[Argument]]) -> str:
         f"{name}) _arguments : {' '.join(quote(spec) for each in arguments for spec in specs(each))}"
         for name, arguments in commands.items()
     ]
-    return _filled(ZSH, " ".join(quote(f"{name}:{COMMANDS[name]}") for name in commands), cases)
+    return _filled(ZSH, " ".join(quote(f"{name}:{summary_of(name)}") for name in commands), cases)
 
 
 def _fish(commands: dict[str, list[Argument]]) -> str:
@@ -154,7 +159,7 @@ def _fish(commands: dict[str, list[Argument]]) -> str:
 
     lines = [FISH]
     for name, arguments in commands.items():
-        lines.append(f"complete -c dcgmi_py -n __dcgmi_py_in -a {name} -d {text(COMMANDS[name])}")
+        lines.append(f"complete -c dcgmi_py -n __dcgmi_py_in -a {name} -d {text(summary_of(name))}")
         for each in arguments:
             words = [f"complete -c dcgmi_py -n '__dcgmi_py_in {name}'"]
             words += [f"-{'l' if f[1] == '-' else 's' if len(f) == 2 else 'o'} {f.lstrip('-')}" for f in each.flags]

@@ -1,3 +1,5 @@
+"""Show, set or enforce power limits, clocks and modes."""
+
 from __future__ import annotations
 
 import argparse

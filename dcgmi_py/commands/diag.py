@@ -1,3 +1,5 @@
+"""Test the GPUs, from a look of seconds to a burn-in."""
+
 from __future__ import annotations
 
 import argparse

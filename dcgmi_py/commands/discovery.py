@@ -1,3 +1,5 @@
+"""List the GPUs and MIG instances, and show their identity and limits."""
+
 from __future__ import annotations
 
 import argparse

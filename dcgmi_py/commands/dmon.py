@@ -1,3 +1,5 @@
+"""Print fields as they are sampled."""
+
 from __future__ import annotations
 
 import argparse

@@ -1,3 +1,5 @@
+"""Find out why a GPU cannot be used, with no engine."""
+
 import argparse
 import os
 from pathlib import Path
@@ -16,6 +18,7 @@ from dcgmi_py.exits import Exit, Failure
 from dcgmi_py.output import note, print_json, wrapped
 
 EXAMPLE = "dcgmi_py doctor --compose compose.yaml"
+USES_ENGINE = False
 UNHEALTHY = 1  # The only code that Docker defines for a failed health check.
 UNSURE, FAILED = 3, 4
 QUESTIONS = {

@@ -1,3 +1,5 @@
+"""Show or follow the event journal."""
+
 from __future__ import annotations
 
 import argparse

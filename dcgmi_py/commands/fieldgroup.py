@@ -1,3 +1,5 @@
+"""Manage named lists of fields."""
+
 from __future__ import annotations
 
 import argparse

@@ -1,3 +1,5 @@
+"""List the fields, with each GPU's value or why it has none."""
+
 from __future__ import annotations
 
 import argparse

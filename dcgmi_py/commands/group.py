@@ -1,3 +1,5 @@
+"""Manage groups of GPUs."""
+
 from __future__ import annotations
 
 import argparse

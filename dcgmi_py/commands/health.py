@@ -1,3 +1,5 @@
+"""Watch and check the health of GPUs, and acknowledge incidents."""
+
 from __future__ import annotations
 
 import argparse

@@ -1,3 +1,5 @@
+"""List the processes that have a GPU or the driver open."""
+
 import argparse
 
 from dcgmi_py import Client

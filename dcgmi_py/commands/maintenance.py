@@ -1,3 +1,5 @@
+"""Detach the driver, run a command, and attach again."""
+
 from __future__ import annotations
 
 import argparse

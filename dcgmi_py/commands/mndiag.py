@@ -1,3 +1,5 @@
+"""Test the links between the GPUs of many nodes."""
+
 from __future__ import annotations
 
 import argparse

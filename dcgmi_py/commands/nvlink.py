@@ -1,3 +1,5 @@
+"""Show the state and the errors of NVLinks."""
+
 from __future__ import annotations
 
 import argparse

@@ -1,3 +1,5 @@
+"""Set conditions on GPUs, and what is done when they are violated."""
+
 from __future__ import annotations
 
 import argparse

@@ -1,3 +1,5 @@
+"""List the profiling fields, or pause them for a profiler."""
+
 from __future__ import annotations
 
 import argparse

@@ -1,3 +1,5 @@
+"""Run a command on GPUs that are chosen and reserved for it."""
+
 import argparse
 import os
 import signal

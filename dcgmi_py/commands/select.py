@@ -1,3 +1,5 @@
+"""Choose healthy GPUs, and print them for a shell, Docker or Compose."""
+
 import argparse
 import json
 

@@ -1,3 +1,5 @@
+"""Detach or attach the driver, and unbind, bind or reset a GPU."""
+
 import argparse
 
 from dcgmi_py import Client

@@ -1,3 +1,5 @@
+"""Install dcgmi and nv-hostengine, for existing scripts."""
+
 import argparse
 import os
 import sys
@@ -7,6 +9,7 @@ from dcgmi_py import Client
 from dcgmi_py.exits import Exit, Failure
 
 EXAMPLE = "dcgmi_py shims --install"
+USES_ENGINE = False
 MARK = "# Made by `dcgmi_py shims`."
 # Each is a Python script and no wrapper, so that its process has its name.
 PROGRAMS = {

@@ -1,3 +1,5 @@
+"""Record and report statistics of jobs and processes."""
+
 from __future__ import annotations
 
 import argparse

@@ -1,3 +1,5 @@
+"""Inject a value, for a drill."""
+
 import argparse
 
 from dcgmi_py import Client

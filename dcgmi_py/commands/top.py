@@ -1,3 +1,5 @@
+"""Show the GPUs, their processes, incidents and events, live."""
+
 import argparse
 
 from dcgmi_py import Client

@@ -1,3 +1,5 @@
+"""Show how the GPUs are joined, or choose the closest."""
+
 from __future__ import annotations
 
 import argparse

@@ -4,27 +4,24 @@ import os
 import re
 import select
 import shlex
+import shutil
 import sys
 
 import pytest
 
-from dcgmi_py.main import COMMANDS
-from tests.harness import command, needs, run, until
+from dcgmi_py.commands import COMMANDS
+from tests.harness import PROJECT, command, needs, run, until
 
 # A command that the generator has never heard of, with help that each shell could trip over.
-WITH_NEW_COMMAND = r"""
-import sys, types
-from dcgmi_py import main
+NOVEL = r'''"""It's new: $(touch ran)."""
+
+EXAMPLE = ""
 
 def configure(parser):
     parser.add_argument("--awkward", choices=["first", "second"], help="it's [a]: $(touch ran) `touch ran` 5%% \\")
     parser.add_argument("mode", choices=["gentle", "rough"])
     parser.add_argument("command", nargs="*")
-
-main.COMMANDS["novel"] = "it's new: $(touch ran)"
-sys.modules["dcgmi_py.commands.novel"] = types.SimpleNamespace(configure=configure, EXAMPLE="")
-main.main()
-"""
+'''
 SHELLS = {
     "bash": ("bash --norc -i", 'dcgmi_py() { echo "<$*>"; }; source ./script'),
     "zsh": ("zsh -f -i", 'dcgmi_py() { echo "<$*>"; }; autoload compinit; compinit -u -D; source ./script'),
@@ -53,7 +50,10 @@ COMPLETED = {
 
 @pytest.mark.parametrize("shell", [pytest.param(shell, marks=needs(shell)) for shell in SHELLS])
 def test_tab_completes(shell, tmp_path, spawn):
-    (tmp_path / "script").write_text(run([sys.executable, "-c", WITH_NEW_COMMAND, "completion", shell]).stdout)
+    site = tmp_path / "site"
+    shutil.copytree(PROJECT / "dcgmi_py", site / "dcgmi_py")
+    (site / "dcgmi_py/commands/novel.py").write_text(NOVEL)
+    (tmp_path / "script").write_text(run([sys.executable, "-m", "dcgmi_py", "completion", shell], cwd=site).stdout)
     start, setup = SHELLS[shell]
     keyboard, terminal = os.openpty()
     environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "TERM": "vt100", "LANG": "C.UTF-8"}

@@ -11,7 +11,8 @@ import httpx
 import pytest
 
 from dcgmi_py import Client
-from dcgmi_py.main import COMMANDS, Parser
+from dcgmi_py.commands import COMMANDS
+from dcgmi_py.main import Parser
 from tests.harness import command, free_address, refused, run, until
 
 
