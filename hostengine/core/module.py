@@ -6,7 +6,8 @@ from hostengine.core.plan import LiveWatch
 from hostengine.core.states import Notice
 from hostengine.core.xids import Raised
 
-Symptom = tuple[str, str, str, str, str]  # From health to diagnostics: rule, system, severity, message and action.
+# From health to diagnostics: rule, system, severity, message, action, and DCGM's error id if the rule has one.
+Symptom = tuple[str, str, str, str, str, int | None]
 
 
 class Module:

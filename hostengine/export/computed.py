@@ -17,7 +17,7 @@ from hostengine.export.managed import LEVELS, worst_of
 from hostengine.export.series import Series
 from hostengine.export.settings import Settings
 from hostengine.export.text import Rows, Samples, labelled, true_if
-from hostengine.modules.health import Health, Incident
+from hostengine.modules.health import RULES, Health, Incident
 
 XIDS, CLOCK_EVENTS, HEALTH, P2P = COMPUTED
 REASONS = named("CLOCKS_EVENT_REASONS")
@@ -37,25 +37,8 @@ P2P_STATES = {
     5: "NotSupported",
 }
 WATCHES = {"memory": "MEM"}  # The others are the system's name in capitals.
-ERROR_CODES = {
-    "pcie_replays": "PCI_REPLAY_RATE",
-    "double_bit_ecc": "VOLATILE_DBE_DETECTED",
-    "retired_pages": "RETIRED_PAGES_LIMIT",
-    "repair_pending": "PENDING_PAGE_RETIREMENTS",
-    "row_remap_failed": "ROW_REMAP_FAILURE",
-    "remapped_rows": "UNCORRECTABLE_ROW_REMAP_LIMIT",
-    "unrepairable_memory": "FAULTY_MEMORY",
-    "sram_errors": "SRAM_THRESHOLD",
-    "inforom_corrupt": "CORRUPT_INFOROM",
-    **dict.fromkeys(("gpu_hot", "gpu_overheated", "memory_hot"), "TEMP_VIOLATION"),
-    **dict.fromkeys(("thermal_throttling", "thermal_slowdown"), "CLOCKS_EVENT_THERMAL"),
-    "power_brake": "CLOCKS_EVENT_POWER",
+ERROR_CODES = {rule.name: rule.code for rule in RULES} | {
     "no_power_data": "POWER_UNREADABLE",
-    "nvlink_crc": "NVLINK_ERROR_THRESHOLD",
-    **dict.fromkeys(("nvlink_errors", "nvlink_recoveries"), "NVLINK_ERROR_CRITICAL"),
-    "nvlink_error_ratio": "NVLINK_EFFECTIVE_BER_THRESHOLD",
-    "nvlink_down": "NVLINK_DOWN",
-    "nvlink_fabric": "FABRIC_PROBE_STATE",
     "xid_79": "FALLEN_OFF_BUS",
     "xid_94": "CONTAINED_ERROR",
     "xid_95": "UNCONTAINED_ERROR",

@@ -67,20 +67,7 @@ KINDS = {
     "worker": Kind("not_run", 44, INTERNAL, TRIAGE, "Read the engine's log, and run this again"),
 }
 
-# DCGM's numbers for what the health rules find. Those rules bring their own weight and advice.
-_BY_RULE = {
-    "double_bit_ecc": 4,
-    "retired_pages": 7,
-    "repair_pending": 85,
-    "row_remap_failed": 80,
-    "remapped_rows": 132,
-    "unrepairable_memory": 52,
-    "sram_errors": 118,
-    "inforom_corrupt": 9,
-    "recovery_action": 125,
-    "nvlink_down": 14,
-    "nvlink_fabric": 112,
-}
+# DCGM's number and category for what a health rule finds. A rule may have its own number.
 _BY_SYSTEM = {
     "memory": (52, MEMORY),
     "thermal": (40, THERMAL),
@@ -103,9 +90,9 @@ def finding(name: str, message: str, kind: Kind | None = None) -> types.Finding:
     )
 
 
-def of_rule(rule: str, system: str, severity: str, message: str, action: str) -> types.Finding:
-    error_id, category = (101, XID) if rule.startswith("xid") else _BY_SYSTEM.get(system, (19, HARDWARE))
+def of_rule(rule: str, system: str, severity: str, message: str, action: str, error_id: int | None) -> types.Finding:
+    usual_id, category = (101, XID) if rule.startswith("xid") else _BY_SYSTEM.get(system, (19, HARDWARE))
     is_failure = severity == "failure" or rule in ("repair_pending", "remapped_rows", "inforom_corrupt")  # As in DCGM.
     weight = ISOLATE if severity == "failure" else RESET if rule == "repair_pending" else MONITOR
-    kind = Kind("fail" if is_failure else "warn", _BY_RULE.get(rule, error_id), category, weight, action)
+    kind = Kind("fail" if is_failure else "warn", error_id or usual_id, category, weight, action)
     return finding(rule, message, kind)

@@ -3,6 +3,6 @@
 from hostengine.modules.health.checks import Health, set_watch
 from hostengine.modules.health.incidents import Incident
 from hostengine.modules.health.report import report, view
-from hostengine.modules.health.rules import SYSTEMS
+from hostengine.modules.health.rules import RULES, SYSTEMS
 
-__all__ = ["SYSTEMS", "Health", "Incident", "report", "set_watch", "view"]
+__all__ = ["RULES", "SYSTEMS", "Health", "Incident", "report", "set_watch", "view"]

@@ -26,6 +26,7 @@ from hostengine.modules.health.rules import COUNTERS, FAILURE, RECOVERY, RULES, 
 STANDING = HealthWatch(SYSTEMS, 5)
 # The rules that need their own system watched. What the driver asks for counts under any watch.
 OPTIONAL = {rule.name: rule.system for rule in RULES if rule.name != "recovery_action"}
+ERROR_IDS = {rule.name: rule.error_id for rule in RULES}
 
 
 def fields_of(systems: Iterable[str]) -> tuple[int, ...]:
@@ -115,7 +116,9 @@ class Health(Module):
             if incident := self._judge(gpu, rule, evidence := Evidence(values, past)):
                 found[rule.name] = incident
             gaps |= evidence.gaps
-        return [(i.rule, i.system, i.severity, i.message, i.action) for i in found.values()], gaps
+        return [
+            (i.rule, i.system, i.severity, i.message, i.action, ERROR_IDS.get(i.rule)) for i in found.values()
+        ], gaps
 
     def find(self, incident_id: str) -> Incident:
         for incident in self.incidents.values():

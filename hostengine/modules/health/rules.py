@@ -1,6 +1,6 @@
 """The rules. Each is one function, with what to do about it and when it clears. The limits are DCGM's."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from math import ceil
 from typing import NamedTuple
 
@@ -37,6 +37,8 @@ class Rule(NamedTuple):
     judge: Callable[[Evidence], Verdict | None]
     clears: str
     counts: bool  # Other evidence is a new fault, which an acknowledgement does not cover.
+    code: str  # DCGM's name for what it finds, after DCGM_FR_.
+    error_id: int | None  # DCGM's number for it, in a diagnostic. By default that of the system.
 
     @property
     def hold_s(self) -> float:
@@ -44,12 +46,25 @@ class Rule(NamedTuple):
 
 
 RULES: list[Rule] = []
+COUNTERS: dict[str, set[int]] = {}  # By system: the fields that are judged by their rise.
 Judge = Callable[[Evidence], Verdict | None]
 
 
-def rule(system: str, fields: Iterable[int], clears: str, counts: bool = True) -> Callable[[Judge], Judge]:
+def rule(
+    system: str,
+    fields: Iterable[int],
+    clears: str,
+    *,
+    rising: Collection[int] = (),
+    counts: bool = True,
+    code: str = "UNKNOWN",
+    error_id: int | None = None,
+) -> Callable[[Judge], Judge]:
+    """The function may read `fields`, and the rise of those in `rising`. Its docstring goes into the reference."""
+
     def register(judge: Judge) -> Judge:
-        RULES.append(Rule(judge.__name__, system, tuple(fields), judge, clears, counts))
+        RULES.append(Rule(judge.__name__, system, (*rising, *fields), judge, clears, counts, code, error_id))
+        COUNTERS.setdefault(system, set()).update(rising)
         return judge
 
     return register
@@ -76,8 +91,6 @@ LINK_ERRORS = _all(
     RX_PACKET_MALFORMED_TOTAL RX_PACKET_DROPPED_TOTAL RX_ERROR_TOTAL RX_REMOTE_ERROR_TOTAL RX_GENERAL_ERROR_TOTAL
     RX_SYMBOL_ERROR_TOTAL INTEGRITY_ERROR_TOTAL EFFECTIVE_ERROR_TOTAL""",
 )
-# Judged by their rise.
-COUNTERS = {"pcie": [REPLAYS], "thermal": [THROTTLED_NS], "nvlink": [*LINK_CRC, *LINK_RECOVERIES, *LINK_ERRORS]}
 
 GIGATRANSFERS = (2.5, 5, 8, 16, 32, 64)  # A second, by PCIe generation.
 HW_SLOWDOWN, SW_THERMAL, HW_THERMAL, POWER_BRAKE = 0x8, 0x20, 0x40, 0x80
@@ -91,8 +104,9 @@ def _lately(e: Evidence, amount: float, what: str) -> str:
     return f"{amount:.0f} {what} in the last {e.past.window_s:.0f} s"
 
 
-@rule("pcie", (REPLAYS, GENERATION, WIDTH), WHEN_QUIET)
+@rule("pcie", (GENERATION, WIDTH), WHEN_QUIET, rising=[REPLAYS], code="PCI_REPLAY_RATE")
 def pcie_replays(e: Evidence) -> Verdict | None:
+    """A warning if replays rise by more than 0.06 x GT/s x lanes a minute: 31 at Gen5 x16."""
     # By the highest generation: an idle link drops to the lowest, where a busy minute's replays would be too many.
     speed = GIGATRANSFERS[min(int(e[GENERATION]), len(GIGATRANSFERS)) - 1]
     limit, replays = ceil(0.06 * speed * e[WIDTH]) * e.past.window_s / WINDOW_S, e.rise([REPLAYS])
@@ -100,86 +114,98 @@ def pcie_replays(e: Evidence) -> Verdict | None:
     return _if(replays > limit, WARNING, message, "Reseat the card and check its riser, if this goes on")
 
 
-@rule("memory", [DOUBLE_BIT], AT_RESET)
+@rule("memory", [DOUBLE_BIT], AT_RESET, code="VOLATILE_DBE_DETECTED", error_id=4)
 def double_bit_ecc(e: Evidence) -> Verdict | None:
+    """A failure if there is an uncorrected ECC error."""
     return _if(e[DOUBLE_BIT], FAILURE, f"uncorrected ECC errors since the last reset: {e[DOUBLE_BIT]}", RESET)
 
 
-@rule("memory", (RETIRED_SBE, RETIRED_DBE), NEVER)
+@rule("memory", (RETIRED_SBE, RETIRED_DBE), NEVER, code="RETIRED_PAGES_LIMIT", error_id=7)
 def retired_pages(e: Evidence) -> Verdict | None:
+    """A failure if 63 pages are retired, or 16 after uncorrected errors."""
     pages = e.total([RETIRED_SBE, RETIRED_DBE])
     message = f"{pages} memory pages are retired, {e[RETIRED_DBE]} of them after uncorrected errors"
     return _if(pages >= 63 or e[RETIRED_DBE] > 15, FAILURE, message, SERVICE)
 
 
-@rule("memory", (RETIRING, REMAPPING), AT_RESET)
+@rule("memory", (RETIRING, REMAPPING), AT_RESET, code="PENDING_PAGE_RETIREMENTS", error_id=85)
 def repair_pending(e: Evidence) -> Verdict | None:
-    return _if(
-        e.total([RETIRING, REMAPPING]), WARNING, "bad memory waits for a reset to be remapped or retired", IDLE_RESET
-    )
+    """A warning if a page or a row waits to be replaced."""
+    message = "bad memory waits for a reset to be remapped or retired"
+    return _if(e.total([RETIRING, REMAPPING]), WARNING, message, IDLE_RESET)
 
 
-@rule("memory", [REMAP_FAILED], NEVER)
+@rule("memory", [REMAP_FAILED], NEVER, code="ROW_REMAP_FAILURE", error_id=80)
 def row_remap_failed(e: Evidence) -> Verdict | None:
+    """A failure if the driver could not remap a row."""
     return _if(e[REMAP_FAILED], FAILURE, "a bad row of memory could not be remapped", SERVICE)
 
 
-@rule("memory", [REMAPPED], NEVER)
+@rule("memory", [REMAPPED], NEVER, code="UNCORRECTABLE_ROW_REMAP_LIMIT", error_id=132)
 def remapped_rows(e: Evidence) -> Verdict | None:
+    """A warning if 512 rows are remapped after uncorrected errors."""
     message = f"{e[REMAPPED]} rows of memory were remapped after uncorrected errors"
     return _if(e[REMAPPED] >= 512, WARNING, message, "Plan to have the GPU serviced")
 
 
-@rule("memory", [UNREPAIRABLE], NEVER)
+@rule("memory", [UNREPAIRABLE], NEVER, code="FAULTY_MEMORY", error_id=52)
 def unrepairable_memory(e: Evidence) -> Verdict | None:
+    """A failure if the driver says that memory cannot be repaired."""
     return _if(e[UNREPAIRABLE], FAILURE, "memory has a fault that cannot be repaired", SERVICE)
 
 
-@rule("memory", [SRAM], NEVER)
+@rule("memory", [SRAM], NEVER, code="SRAM_THRESHOLD", error_id=118)
 def sram_errors(e: Evidence) -> Verdict | None:
+    """A warning if SRAM errors are over the driver's threshold."""
     return _if(e[SRAM], WARNING, "uncorrected SRAM errors are over the driver's threshold", SERVICE)
 
 
-@rule("inforom", [INFOROM], "when the InfoROM passes its hourly check")
+@rule("inforom", [INFOROM], "when the InfoROM passes its hourly check", code="CORRUPT_INFOROM", error_id=9)
 def inforom_corrupt(e: Evidence) -> Verdict | None:
+    """A warning if the InfoROM fails its checksum."""
     return _if(not e[INFOROM], WARNING, "the InfoROM fails its checksum", "Have the vendor flash the InfoROM again")
 
 
-@rule("thermal", (TEMP, MAX_TEMP, MARGIN), WHEN_GONE, counts=False)
+@rule("thermal", (TEMP, MAX_TEMP, MARGIN), WHEN_GONE, counts=False, code="TEMP_VIOLATION")
 def gpu_hot(e: Evidence) -> Verdict | None:
+    """A warning if the GPU is over its operating temperature."""
     if e.values[MAX_TEMP] is Missing.NOT_SUPPORTED:  # From Ada on, NVML may give only the distance to the limit.
         return _if(e[MARGIN] < 0, WARNING, f"the GPU is {-e[MARGIN]} C over its operating limit", COOLING)
     message = f"the GPU is at {e[TEMP]} C, over its operating limit of {e[MAX_TEMP]} C"
     return _if(e[TEMP] > e[MAX_TEMP], WARNING, message, COOLING)
 
 
-@rule("thermal", (TEMP, SLOWDOWN_TEMP), WHEN_GONE, counts=False)
+@rule("thermal", (TEMP, SLOWDOWN_TEMP), WHEN_GONE, counts=False, code="TEMP_VIOLATION")
 def gpu_overheated(e: Evidence) -> Verdict | None:
+    """A failure if the GPU has reached its slowdown temperature."""
     message = f"the GPU is at {e[TEMP]} C, and the hardware slows it from {e[SLOWDOWN_TEMP]} C on"
     return _if(e[TEMP] >= e[SLOWDOWN_TEMP], FAILURE, message, f"Take the load off it. {COOLING}")
 
 
-@rule("thermal", (MAX_MEMORY_TEMP, MEMORY_TEMP), WHEN_GONE, counts=False)
+@rule("thermal", (MAX_MEMORY_TEMP, MEMORY_TEMP), WHEN_GONE, counts=False, code="TEMP_VIOLATION")
 def memory_hot(e: Evidence) -> Verdict | None:
+    """A warning if the memory is over its operating temperature."""
     limit = e[MAX_MEMORY_TEMP]
     message = f"the memory is at {e[MEMORY_TEMP]} C, over its operating limit of {limit} C"
     return _if(e[MEMORY_TEMP] > limit, WARNING, message, COOLING)
 
 
-@rule("thermal", [THROTTLED_NS], WHEN_QUIET, counts=False)
+@rule("thermal", (), WHEN_QUIET, rising=[THROTTLED_NS], counts=False, code="CLOCKS_EVENT_THERMAL")
 def thermal_throttling(e: Evidence) -> Verdict | None:
+    """A warning if heat has held the clocks down lately."""
     throttled_ms = e.rise([THROTTLED_NS]) / 1e6
     return _if(throttled_ms, WARNING, f"heat held the clocks down for {_lately(e, ceil(throttled_ms), 'ms')}", COOLING)
 
 
-@rule("thermal", [CLOCK_EVENTS], AFTER_A_MINUTE, counts=False)
+@rule("thermal", [CLOCK_EVENTS], AFTER_A_MINUTE, counts=False, code="CLOCKS_EVENT_THERMAL")
 def thermal_slowdown(e: Evidence) -> Verdict | None:
+    """A warning if heat holds the clocks down now."""
     return _if(int(e[CLOCK_EVENTS]) & (SW_THERMAL | HW_THERMAL), WARNING, "heat is holding the clocks down", COOLING)
 
 
-@rule("power", (POWER, CLOCK_EVENTS), AFTER_A_MINUTE, counts=False)
+@rule("power", (POWER, CLOCK_EVENTS), AFTER_A_MINUTE, counts=False, code="CLOCKS_EVENT_POWER")
 def power_brake(e: Evidence) -> Verdict | None:
-    """The power cap is left out: a busy GPU is meant to reach it."""
+    """A warning if the hardware has cut the clocks. The power cap is left out: a busy GPU is meant to reach it."""
     events = int(e.total([POWER, CLOCK_EVENTS]) and e[CLOCK_EVENTS])  # An unreadable draw is missing data too.
     is_braked = events & POWER_BRAKE or (events & HW_SLOWDOWN and not events & HW_THERMAL)
     message = "the hardware has cut the clocks, on a signal from the power supply or for a surge"
@@ -197,8 +223,9 @@ _RECOVERIES = {
 }
 
 
-@rule("driver", [RECOVERY], "when the driver no longer asks for it")
+@rule("driver", [RECOVERY], "when the driver no longer asks for it", error_id=125)
 def recovery_action(e: Evidence) -> Verdict | None:
+    """A failure if the driver asks for a reset, a reboot or the like. A warning if only for an end to peer traffic."""
     unknown = (FAILURE, f"recovery action {e[RECOVERY]}", "Drain the GPU, and do what `nvidia-smi -q` names")
     severity, what, action = _RECOVERIES.get(int(e[RECOVERY]), unknown)
     return _if(e[RECOVERY], severity, f"the driver asks for {what}", action)
@@ -207,32 +234,37 @@ def recovery_action(e: Evidence) -> Verdict | None:
 CHECK_LINKS = "`dcgmi_py nvlink -e` shows the link. Reset the GPU, and have the link serviced if this returns"
 
 
-@rule("nvlink", LINK_CRC, AFTER_HOLD)
+@rule("nvlink", (), AFTER_HOLD, rising=LINK_CRC, code="NVLINK_ERROR_THRESHOLD")
 def nvlink_crc(e: Evidence) -> Verdict | None:
+    """A warning if CRC errors rise, and a failure from 100 a second."""
     errors = e.rise(LINK_CRC)
     severity = FAILURE if errors / e.past.window_s >= 100 else WARNING
     return _if(errors, severity, _lately(e, errors, "NVLink CRC errors"), CHECK_LINKS)
 
 
-@rule("nvlink", LINK_ERRORS, AFTER_HOLD)
+@rule("nvlink", (), AFTER_HOLD, rising=LINK_ERRORS, code="NVLINK_ERROR_CRITICAL")
 def nvlink_errors(e: Evidence) -> Verdict | None:
+    """A failure if replays or other errors rise."""
     errors = e.rise(LINK_ERRORS)
     return _if(errors, FAILURE, _lately(e, errors, "NVLink errors"), CHECK_LINKS)
 
 
-@rule("nvlink", LINK_RECOVERIES, AFTER_HOLD)
+@rule("nvlink", (), AFTER_HOLD, rising=LINK_RECOVERIES, code="NVLINK_ERROR_CRITICAL")
 def nvlink_recoveries(e: Evidence) -> Verdict | None:
+    """A warning if a link was recovered."""
     return _if(e.rise(LINK_RECOVERIES), WARNING, "an NVLink had to be recovered", CHECK_LINKS)
 
 
-@rule("nvlink", (EFFECTIVE_BER, SYMBOL_BER), WHEN_GONE, counts=False)
+@rule("nvlink", (EFFECTIVE_BER, SYMBOL_BER), WHEN_GONE, counts=False, code="NVLINK_EFFECTIVE_BER_THRESHOLD")
 def nvlink_error_ratio(e: Evidence) -> Verdict | None:
+    """A failure if the symbol or the effective error ratio is over 1e-12."""
     ratio = e.highest([EFFECTIVE_BER, SYMBOL_BER])
     return _if(ratio > 1e-12, FAILURE, f"the NVLink error ratio is {ratio:.1e}, over 1e-12", CHECK_LINKS)
 
 
-@rule("nvlink", (LINKS.id, MIG), "when the links are up again")
+@rule("nvlink", (LINKS.id, MIG), "when the links are up again", code="NVLINK_DOWN", error_id=14)
 def nvlink_down(e: Evidence) -> Verdict | None:
+    """A failure if a link is down that was up, or goes to an NVSwitch. A warning beside direct links that are up."""
     links = e.links
     if any(link.is_up is None for link in links):
         e.gaps[LINKS.id] = Missing.FAILED
@@ -254,8 +286,9 @@ _REGISTRATIONS = {1: (FAILURE, "has not started"), 2: (WARNING, "is still under 
 _FABRIC_FAULTS = {0: "reduced bandwidth", 2: "a route in recovery", 4: "an unhealthy route", 6: "a timeout in recovery"}
 
 
-@rule("nvlink", (FABRIC_STATE, FABRIC_HEALTH), WHEN_GONE)
+@rule("nvlink", (FABRIC_STATE, FABRIC_HEALTH), WHEN_GONE, code="FABRIC_PROBE_STATE", error_id=112)
 def nvlink_fabric(e: Evidence) -> Verdict | None:
+    """A failure if the GPU is not registered with the fabric, or that reports a fault. A warning while it registers."""
     if (state := int(e[FABRIC_STATE])) not in (0, 3):
         severity, outcome = _REGISTRATIONS.get(state, (FAILURE, "has failed"))
         return Verdict(severity, f"the GPU's registration with the NVLink fabric {outcome}", CHECK_FABRIC)
