@@ -3,7 +3,13 @@
 Importing this package loads neither CuPy nor NumPy, so the engine reads the tests' names and parameters from it.
 """
 
-from hostengine.worker import collective, links, memory, products  # noqa: F401  (Each adds its tests.)
+from importlib import import_module
+from pkgutil import iter_modules
+
+from hostengine.worker import loads
 from hostengine.worker.catalogue import TESTS, Test
 
 __all__ = ["TESTS", "Test"]
+
+for _module in iter_modules(loads.__path__):
+    import_module(f"{loads.__name__}.{_module.name}")

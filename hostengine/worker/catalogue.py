@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from hostengine.worker.cuda import CannotRun, Cuda
 
@@ -60,12 +60,14 @@ class Faulty(Exception):
 
 
 Load = Callable[[Bench], None]
+Category = Literal["Deployment", "Hardware", "Integration", "Stress"]  # The sections of dcgmi's table.
 
 
 class Test(NamedTuple):
     name: str
     level: int | None  # The lowest that has it. None if it runs by name only.
-    category: str
+    category: Category
+    about: str
     parameters: Mapping[str, Parameter]
     load: Load | None = None
     is_alone: bool = False  # The GPUs take turns, as they share what it measures.
@@ -84,10 +86,11 @@ TESTS: dict[str, Test] = {}
 
 
 def offered(
-    level: int | None, category: str, parameters: Mapping[str, Parameter], is_alone: bool = False
+    level: int | None, category: Category, parameters: Mapping[str, Parameter], is_alone: bool = False
 ) -> Callable[[Load], Load]:
     def register(load: Load) -> Load:
-        TESTS[load.__name__] = Test(load.__name__, level, category, {**WATCHED, **parameters}, load, is_alone)
+        name, about = load.__name__, load.__doc__ or ""
+        TESTS[name] = Test(name, level, category, about, {**WATCHED, **parameters}, load, is_alone)
         return load
 
     return register

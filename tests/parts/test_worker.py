@@ -10,7 +10,7 @@ from dcgmi_py.diagnostics.blame import blame
 from dcgmi_py.diagnostics.launch import parse_hosts
 from dcgmi_py.exits import Failure
 from hostengine.sim.machine import Machine
-from hostengine.worker.collective import partners
+from hostengine.worker.loads.collective import partners
 
 
 def test_a_worker_refuses_a_gpu_that_is_not_the_one_it_was_given(tmp_path):

@@ -66,6 +66,7 @@ KINDS = {
     "team": Kind("not_run", 129, INTERNAL, TRIAGE, "Read the other nodes' results, and set NCCL_DEBUG for the engine"),
     "worker": Kind("not_run", 44, INTERNAL, TRIAGE, "Read the engine's log, and run this again"),
 }
+OTHER = Kind("fail", 19, HARDWARE, TRIAGE, SERVICE)  # For a kind that a test names, and DCGM has no number for.
 
 # DCGM's number and category for what a health rule finds. A rule may have its own number.
 _BY_SYSTEM = {
@@ -78,7 +79,7 @@ _BY_SYSTEM = {
 
 
 def finding(name: str, message: str, kind: Kind | None = None) -> types.Finding:
-    status, error_id, category, severity, action = kind or KINDS[name]
+    status, error_id, category, severity, action = kind or KINDS.get(name, OTHER)
     return types.Finding(
         kind=name,
         status=status,

@@ -15,6 +15,9 @@ SOFTWARE = Test(
     "software",
     1,
     "Deployment",
+    """Looks at the library, nouveau, a missing GPU (if none is named), device files, persistence mode, PCIe width,
+    open XID incidents, and every health rule on fresh values. An acknowledged incident still counts. A drill does not.
+    """,
     {"require_persistence_mode": True, "skip_device_test": False, "expected_pci_width": Number(0, 0, 64)},
 )
 COLLECTIVE = worker.TESTS["mnubergemm"]

@@ -27,6 +27,7 @@ for _kind in ("pinned", "unpinned"):
 
 @offered(2, "Integration", PARAMETERS, is_alone=True)
 def pcie(bench: Bench) -> None:
+    """Checked copies to and from the host, pinned and not, and to each peer in the run. The GPUs take turns."""
     gpu = bench.gpu
     data = gpu.host.random.default_rng(0).integers(0, 2**64, gpu.chunk_words, "uint64")
     if bench["test_pinned"]:

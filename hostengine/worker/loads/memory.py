@@ -29,10 +29,8 @@ class Memory:
         self._bench, self._gpu, gpu = bench, bench.gpu, bench.gpu
         self._ramp = gpu.xp.arange(gpu.chunk_words, dtype="uint64")
         self._chunks = [gpu.chunk() for _ in range(gpu.free_bytes // self._ramp.nbytes - SPARE_CHUNKS)]
-        share, minimum = (
-            100 * len(self._chunks) * self._ramp.nbytes / gpu.total_bytes,
-            bench["minimum_allocation_percentage"],
-        )
+        share = 100 * len(self._chunks) * self._ramp.nbytes / gpu.total_bytes
+        minimum = bench["minimum_allocation_percentage"]
         bench.measure("tested_pcnt", share)
         if share < minimum or not self._chunks:
             bench.give_up(f"only {share:.0f}% of the memory is free to test, and the minimum is {minimum:g}%")
@@ -61,11 +59,12 @@ class Memory:
 
 @offered(None, "Deployment", {})
 def context_create(bench: Bench) -> None:
-    """Every worker makes a context and tries it before its test, so nothing is left to do."""
+    """Makes a context and runs one small kernel, as every worker does before its test."""
 
 
 @offered(2, "Hardware", ALLOCATION)
 def memory(bench: Bench) -> None:
+    """Fills the free memory with five byte patterns and with each word's address, and reads it back."""
     whole = Memory(bench)
     for byte in (0x00, 0xAA, 0x55, 0xFF, 0x00):
         whole.check(byte * BYTES, f"the byte {byte:02X}")
@@ -74,6 +73,7 @@ def memory(bench: Bench) -> None:
 
 @offered(3, "Hardware", {"minimum_bandwidth": Number(0)})
 def memory_bandwidth(bench: Bench) -> None:
+    """Checked copies within the GPU."""
     gpu = bench.gpu
     source, target = noise(gpu, 1)(gpu.xp.arange(gpu.chunk_words, dtype="uint64")), gpu.chunk()
     seconds = min(gpu.seconds(lambda: gpu.xp.copyto(target, source), 20) for _ in range(5))
@@ -84,6 +84,7 @@ def memory_bandwidth(bench: Bench) -> None:
 
 @offered(4, "Stress", lasting(600) | ALLOCATION | {f"test{number}": number in (7, 10) for number in range(11)})
 def memtest(bench: Bench) -> None:
+    """The patterns `test0` to `test10`. Each writes all memory before it reads."""
     if not (chosen := [number for number in range(11) if bench[f"test{number}"]]):
         bench.give_up("every pattern from test0 to test10 is turned off")
     whole = Memory(bench)

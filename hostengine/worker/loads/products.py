@@ -54,9 +54,8 @@ class Products:
             result[...] = 0
         seconds = BATCH * gpu.seconds(lambda: gpu.xp.matmul(self._left, self._right, out=next(results)), BATCH)
         if wrong := sum(gpu.differences(result, self._expected) for result in self._results):
-            self._bench.fail(
-                "wrong_product", f"elements that changed when a {self.dtype} product was repeated: {wrong}"
-            )
+            message = f"elements that changed when a {self.dtype} product was repeated: {wrong}"
+            self._bench.fail("wrong_product", message)
         operations = BATCH * 2 * self._size**3
         self._operations, self._seconds = self._operations + operations, self._seconds + seconds
         self.best_gflops = max(self.best_gflops, operations / seconds / 1e9)
@@ -72,6 +71,10 @@ class Products:
 
 @offered(3, "Hardware", lasting(180) | SIZE | {"precision": "hsd", "gflops_tolerance_pcnt": Number(0, 0, 100)})
 def diagnostic(bench: Bench) -> None:
+    """Matrix products in half, single and double precision.
+
+    The first is held against the host's arithmetic, and each later one must equal it bit for bit.
+    """
     for precision in bench["precision"]:
         products = Products(bench, precision)
         products.repeat(bench["test_duration"] / len(bench["precision"]))
@@ -88,6 +91,7 @@ _STRESS: dict[str, Parameter] = {
 
 @offered(3, "Stress", lasting(30) | SIZE | _STRESS)
 def targeted_stress(bench: Bench) -> None:
+    """Products at `target_stress` GFLOPS, by default as fast as they go."""
     products, target = Products(bench, "d" if bench["use_dgemm"] else "s"), bench["target_stress"]
     products.repeat(bench["test_duration"], pace_gflops=target)
     bench.require("best_gflops", products.best_gflops, target * bench["target_perf_min_ratio"], "slow_products")
@@ -102,11 +106,14 @@ _POWER: dict[str, Parameter] = {
 
 @offered(3, "Stress", lasting(120) | SIZE | _POWER)
 def targeted_power(bench: Bench) -> None:
-    """The tensor cores draw the most. The engine reads the power."""
+    """Half-precision products, as the tensor cores draw the most.
+
+    The peak that the engine reads must reach `target_power_min_ratio` of `target_power`, by default the power limit.
+    """
     Products(bench, "d" if bench["use_dgemm"] else "h").repeat(bench["test_duration"])
 
 
 @offered(4, "Hardware", lasting(60) | SIZE)
 def pulse_test(bench: Bench) -> None:
-    """Swings between idle and full power, which a weak supply does not follow."""
+    """Bursts of products with 50 ms of rest between. A weak supply does not follow such swings."""
     Products(bench, "h").repeat(bench["test_duration"], rest_s=PULSE_S)

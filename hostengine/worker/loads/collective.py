@@ -77,7 +77,10 @@ class Member:
 
 @offered(None, "Integration", PARAMETERS)
 def mnubergemm(bench: Bench) -> None:
-    """It has the name of DCGM's, for the sake of `-r` and `-p`. Only the coordinator can tell who is to blame."""
+    """Exchanges checked data with other nodes, and then reduces over all. It runs under `dcgmi_py mndiag` only.
+
+    It has the name of DCGM's, for the sake of `-r` and `-p`. Only the coordinator can tell who is to blame.
+    """
     if not (team := bench.team):
         raise CannotRun("team", "this test needs a lease: run `dcgmi_py mndiag`")
     member = Member(bench, team)
