@@ -62,6 +62,8 @@ def _parser() -> argparse.ArgumentParser:
     fault = add("fault SLOT FAULT VALUE", "give a GPU a fault", lambda m, a: m.set_value(a.slot, a.fault, a.value))
     fault.epilog = "\n".join(f"{name:<20}{meaning}" for name, meaning in FAULTS.items())
     fault.formatter_class = argparse.RawDescriptionHelpFormatter
+    answer = "give a GPU a number for an nvmlDeviceGet* call or an NVML_FI_* field that the simulator lacks"
+    add("answer SLOT SOURCE VALUE", answer, lambda m, a: m.set_value(a.slot, a.source, a.value))
     add("heal SLOT", "undo lose, hang, crash and every fault", lambda m, a: m.heal(a.slot))
     add("reset SLOT", "reset a GPU that nothing holds, as nvidia-smi -r does", lambda m, a: m.reset(a.slot))
     xid = add("xid SLOT CODE", "raise an XID", lambda m, a: m.raise_xid(a.slot, a.code, a.only))
@@ -148,6 +150,7 @@ _OPERANDS: dict[str, Callable[[str], object]] = {
     "CODE": _whole_number,
     "WATTS": _whole_number,
     "FAULT": lambda text: _matching("|".join(FAULTS), f"one of {', '.join(FAULTS)}", text),
+    "SOURCE": lambda text: _matching(r"(nvmlDeviceGet|NVML_FI_)\w+", "an nvmlDeviceGet* or NVML_FI_* name", text),
     "VALUE": lambda text: int(_matching("[0-9]{1,9}", "a whole number of at most 9 digits", text)),
     "SWITCH": lambda text: _matching("on|off", "on or off", text) == "on",
     "LAYOUT": _layout,

@@ -163,7 +163,8 @@ def batch_values(s: Sensors) -> dict[int, int | Callable[[int], int | None]]:
         values |= {f"NVLINK_THROUGHPUT_DATA_{way}": traffic_kib for way in ("TX", "RX")}
         errors = {"CRC_FLIT": s.fault("nvlink_crc"), "CRC_DATA": 0, "REPLAY": s.fault("nvlink_replays"), "RECOVERY": 0}
         values |= {f"NVLINK_{kind}_ERROR_COUNT_TOTAL": count for kind, count in errors.items()}
-    return {getattr(nvml, f"NVML_FI_DEV_{name}"): value for name, value in values.items()}
+    given = {getattr(nvml, name, -1): value for name, value in s.card.faults.items() if name.startswith("NVML_FI_")}
+    return given | {getattr(nvml, f"NVML_FI_DEV_{name}"): value for name, value in values.items()}
 
 
 # At full load: per cent, and MiB/s.

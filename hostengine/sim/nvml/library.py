@@ -52,6 +52,8 @@ class Library:
             return partial(self._on_gpu, partial(self._set, *setter))
         if name in CALLS:
             return partial(self._on_gpu, CALLS[name])
+        if any(name in card.faults for card in self._world().cards):  # From `hostengine-sim answer`.
+            return partial(self._on_gpu, partial(_answer, lambda sensors, *inputs: sensors.card.faults.get(name)))
         raise AttributeError(name)
 
     def nvmlInitWithFlags(self, flags: int) -> int:
