@@ -103,9 +103,10 @@ def _choose(request: Request) -> list[Test]:
         require_range("level", request.level, 1, 4)
         return [test for test in TESTS.values() if test.level and test.level <= request.level]
     names, offered = [_spelled(name) for name in request.tests], [name for name in TESTS if name != COLLECTIVE.name]
-    for name in (name for name in names if name not in offered):
-        code = Code.NOT_SUPPORTED if name in (*FOREIGN, COLLECTIVE.name) else Code.INVALID
-        raise Refusal(code, f"there is no test {quoted(name)} here: give a level, or some of {', '.join(offered)}")
+    for name in names:
+        if name not in offered:
+            code = Code.NOT_SUPPORTED if name in (*FOREIGN, COLLECTIVE.name) else Code.INVALID
+            raise Refusal(code, f"there is no test {quoted(name)} here: give a level, or some of {', '.join(offered)}")
     return [test for test in TESTS.values() if test is SOFTWARE or test.name in names]
 
 

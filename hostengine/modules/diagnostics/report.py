@@ -1,7 +1,7 @@
 """The report of one run, in the form that is served and stored."""
 
 import time
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Literal
 
 from dcgmi_py import __version__, types
@@ -21,11 +21,6 @@ class Report:
     def __init__(self, engine: Engine, number: int, plan: Plan, gpus: dict[Gpu, Values], skipped: Sequence[Gpu]):
         self._ignored = plan.request.ignored_errors
         devices = [_device(gpu, values) for gpu, values in gpus.items()]
-        models = {device["device_id"] for device in devices}
-        unused = {key for model, keys in plan.unused.items() if model in models for key in keys}
-        notes = [f"GPU {gpu.id} is detached ({gpu.reason}), and is not tested" for gpu in skipped]
-        notes += [f"these keys of the configuration have no effect: {', '.join(sorted(unused))[:500]}"] * bool(unused)
-        notes += ["the configuration has no entry for these GPUs"] * bool(plan.unused and not models & {*plan.unused})
         self.document = types.Diagnostic(
             id=number,
             state="running",
@@ -42,7 +37,7 @@ class Report:
             engine_version=__version__,
             driver_version=engine.node.supervisor.status.version,
             devices=devices,
-            notes=notes,
+            notes=list(_notes(plan, devices, skipped)),
             results=[
                 types.TestResult(
                     test=test.name,
@@ -111,6 +106,16 @@ def close(document: types.Diagnostic, stop: tuple[types.StopCause, str] | None, 
     document["state"] = "stopped" if stop else "passed" if document["verdict"] == "good" else "failed"
     document["stopped_by"], document["reason"] = stop or (None, None)
     document["ended"] = ended
+
+
+def _notes(plan: Plan, devices: Sequence[types.TestedGpu], skipped: Sequence[Gpu]) -> Iterator[str]:
+    for gpu in skipped:
+        yield f"GPU {gpu.id} is detached ({gpu.reason}), and is not tested"
+    configured = plan.unused.keys() & {device["device_id"] for device in devices}
+    if unused := {key for model in configured for key in plan.unused[model]}:
+        yield f"these keys of the configuration have no effect: {', '.join(sorted(unused))[:500]}"
+    if plan.unused and not configured:
+        yield "the configuration has no entry for these GPUs"
 
 
 def _status(result: types.TestResult) -> Literal["fail", "not_run", "warn"] | None:

@@ -1,14 +1,10 @@
 """One diagnostic: its tests in order, each on all of its GPUs, and the report that grows meanwhile."""
 
 import asyncio
-import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from dcgmi_py import types
-from hostengine.core.errors import Refusal
 from hostengine.core.fields import Missing
 from hostengine.core.inventory import Gpu
 from hostengine.core.node import REVIEW_S
@@ -16,36 +12,19 @@ from hostengine.core.plan import LiveWatch
 from hostengine.core.records import LINKS, Layout
 from hostengine.core.states import GpuState
 from hostengine.core.supervisor import KILL_S
-from hostengine.engine import Engine
 from hostengine.modules.diagnostics import software, witness
 from hostengine.modules.diagnostics.findings import finding
 from hostengine.modules.diagnostics.plan import Plan, Settings, deadline_s
 from hostengine.modules.diagnostics.report import Report
 from hostengine.modules.diagnostics.siblings import Sibling, lag
-from hostengine.modules.diagnostics.software import Examiner, Values
 from hostengine.modules.diagnostics.witness import Witness
 from hostengine.modules.diagnostics.workers import Message, Worker
+from hostengine.modules.diagnostics.workshop import Workshop
 from hostengine.worker import Test
 from hostengine.worker.catalogue import Team
 
 SAMPLE_S = REVIEW_S  # The witness sees no more than that.
-OPENING_S = 120  # For CuPy to load, and again for CUDA to run its first kernel.
 XID_LAG_S = 0.3  # An XID that ended a test is in the kernel log by then.
-
-
-class Workshop(NamedTuple):
-    """What all runs share."""
-
-    engine: Engine
-    examiner: Examiner
-    host_root: Path
-    command: Sequence[str]
-    workers: set[Worker]  # Until they have exited, so also those of runs that are over.
-
-    async def read(self, gpu: Gpu, fields: Iterable[int]) -> Values:
-        with suppress(Refusal):
-            return (await self.engine.requests.send(gpu, fields)).values
-        return dict.fromkeys(fields, Missing.TIMED_OUT)
 
 
 class Run:
@@ -57,7 +36,8 @@ class Run:
         self.workers: dict[Gpu, Worker] = {}  # The latest of each.
         # All GPUs' links show whether this model is on NVSwitches, where every link should be up.
         self.watches = [LiveWatch((LINKS.id,), 10)]
-        self.watches += [LiveWatch(witness.SAMPLED, SAMPLE_S, gpus=tuple(gpu.id for gpu in gpus))] * plan.has_load
+        if plan.has_load:
+            self.watches += [LiveWatch(witness.SAMPLED, SAMPLE_S, gpus=tuple(gpu.id for gpu in gpus))]
         self._shop, self._engine, self._node = shop, shop.engine, shop.engine.node
         self._wirings: dict[Gpu, bool] = {}
 
@@ -68,7 +48,9 @@ class Run:
             worker.kill()
 
     def review(self, now: float) -> None:
-        for gpu, observer in () if self.stopped.done() else self.witnesses.items():  # Its GPUs may have left.
+        if self.stopped.done():  # Its GPUs may have left.
+            return
+        for gpu, observer in self.witnesses.items():
             observer.note({field: self._node.latest(gpu, field, now) for field in witness.SAMPLED})
             is_faulty = self.plan.request.fail_early and self.report.counted(gpu, observer.faults())
             if (is_faulty or gpu.state is not GpuState.OK) and gpu in self.workers:
@@ -102,24 +84,34 @@ class Run:
         if obstacle := _sickness(gpu) or observer.obstacle():
             self.report.end(result, [obstacle])
             return
-
-        def hear(message: Message) -> None:
-            if "figure" in message:
-                result["figures"][message["figure"]] = message["value"]
-            elif "finding" in message:
-                peer = f"GPU {peers[message['peer'] - 1].id}" if "peer" in message else "{peer}"
-                self.report.add(result, [finding(message["finding"], message["message"].replace("{peer}", peer))])
-            elif "info" in message:
-                result["info"].append(message["info"])
-            elif "rendezvous" in message and announce:
-                announce(message["rendezvous"])
-
         order: Message = {"test": test.name, "uuid": gpu.uuid, "bus_id": gpu.binding.bus_id, "settings": settings}
         order |= {"peers": [peer.uuid for peer in peers], "team": team, "cpus": observer.cpus}
-        self.workers.pop(gpu, None)
-        self.witnesses[gpu], worker = observer, Worker([gpu, *peers], order, hear)
+        worker = Worker([gpu, *peers], order, partial(self._hear, result, peers, announce))
+        await self._watch(worker, observer, result, deadline_s(settings), is_in_team=bool(team))
+
+    def _hear(
+        self, result: types.TestResult, peers: Sequence[Gpu], announce: Callable[[str], None] | None, message: Message
+    ) -> None:
+        if "figure" in message:
+            result["figures"][message["figure"]] = message["value"]
+        elif "finding" in message:
+            text = message["message"]
+            if "peer" in message:  # The worker knows its peers only by their place, from 1 on.
+                text = text.replace("{peer}", f"GPU {peers[message['peer'] - 1].id}")
+            self.report.add(result, [finding(message["finding"], text)])
+        elif "info" in message:
+            result["info"].append(message["info"])
+        elif "rendezvous" in message and announce:
+            announce(message["rendezvous"])
+
+    async def _watch(
+        self, worker: Worker, observer: Witness, result: types.TestResult, seconds: float, is_in_team: bool
+    ) -> None:
+        """Runs the worker before its witness, and ends the result with what both have to say."""
+        gpu = worker.gpus[0]
+        self.workers[gpu], self.witnesses[gpu] = worker, observer
         try:
-            ending = await self._see_through(worker, deadline_s(settings), is_in_team=bool(team))
+            ending = await self._shop.see_through(worker, seconds, is_in_team)
             await asyncio.sleep(XID_LAG_S)
             await self._engine.until(lambda: not self._node.xids.waiting, KILL_S)
             observer.note(after := await self._shop.read(gpu, witness.SAMPLED))
@@ -134,38 +126,6 @@ class Run:
             self.report.end(result, [ending])
         else:
             self.report.end(result, observer.shortfalls(after) if worker.is_whole else ())
-
-    async def _see_through(self, worker: Worker, seconds: float, is_in_team: bool) -> types.Finding | None:
-        """Returns what is to be said about the way it ended."""
-
-        async def own() -> None:
-            await worker.run(self._shop.command)
-            self._shop.workers.remove(worker)
-
-        self.workers[worker.gpus[0]] = worker
-        self._shop.workers.add(worker)
-        self._engine.spawn(own())
-        await self._engine.until(lambda: worker.has_loaded or worker.is_over, OPENING_S)
-        # A node that hangs by itself must show before the others give up on it.
-        start, opening_s = time.monotonic(), min(OPENING_S, seconds / 2 if is_in_team else seconds)
-        if worker.has_loaded and await self._engine.until(lambda: worker.has_worked or worker.is_over, opening_s):
-            await self._engine.until(lambda: worker.is_over, start + seconds - time.monotonic())
-        was_killed, is_late = worker.is_killed, not worker.is_over
-        worker.kill()
-        if not await self._engine.until(worker.exited.is_set, KILL_S):
-            return finding("hang", "the worker is stuck in the kernel, and outlives SIGKILL")
-        if worker.is_done or was_killed:
-            return None
-        if is_late and not worker.has_loaded:
-            return finding("worker", f"CuPy did not load within {OPENING_S} s")
-        if is_late and not worker.has_worked:
-            return finding("hang", f"CUDA did not answer on this GPU within {opening_s:g} s")
-        if is_late and is_in_team:
-            return finding("team", f"the nodes did not finish in {seconds:g} s, and any of them may be the cause")
-        if is_late:
-            return finding("hang", f"the test did not end within {seconds:g} s")
-        last_words = worker.output.decode(errors="replace").strip().rpartition("\n")[2][-300:]
-        return finding("worker", f"the worker ended with {worker.code} before its test did. {last_words}".strip())
 
     async def _examine(self, test: Test, gpu: Gpu) -> None:
         result, settings, shop = self.report.begin(test, gpu), self._settings(test, gpu), self._shop

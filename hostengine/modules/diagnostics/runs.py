@@ -27,8 +27,9 @@ from hostengine.engine import Engine
 from hostengine.modules.diagnostics.leases import Lease
 from hostengine.modules.diagnostics.plan import COLLECTIVE, Plan, Request
 from hostengine.modules.diagnostics.report import IDENTITY, Report, close
-from hostengine.modules.diagnostics.run import Run, Workshop
+from hostengine.modules.diagnostics.run import Run
 from hostengine.modules.diagnostics.software import Examiner, Values
+from hostengine.modules.diagnostics.workshop import Workshop
 
 log = logging.getLogger(__name__)
 
@@ -138,8 +139,9 @@ class Diagnostics(Module):
         require_attached(gpus)
         self._require_free(plan, gpus)  # Again, since others have had their turn.
         if plan.has_load and not plan.request.force:
-            for gpu in (gpu for gpu in gpus if gpu.state is GpuState.OK):
-                _require_idle(gpu, values[gpu])
+            for gpu in gpus:
+                if gpu.state is GpuState.OK:
+                    _require_idle(gpu, values[gpu])
         number = self._node.definitions.last_diagnostic + 1
         report = Report(self._engine, number, plan, values, skipped)
         run = self.running[number] = Run(self._shop, plan, gpus, report, is_of_node=entities is None and not group)
@@ -160,7 +162,8 @@ class Diagnostics(Module):
             require_attached(chosen)
             status = node.supervisor.status
             why = f": the driver is {status.state} ({status.reason})" if status.reason else ""
-            raise Refusal(Code.NO_GPUS, f"there is no attached GPU to test{f' in group {group}' * bool(group)}{why}")
+            where = f" in group {group}" if group else ""
+            raise Refusal(Code.NO_GPUS, f"there is no attached GPU to test{where}{why}")
         return gpus, [gpu for gpu in chosen if not gpu.is_attached and gpu.reason != "replaced"]
 
     def _require_free(self, plan: Plan, gpus: Sequence[Gpu]) -> None:
@@ -174,8 +177,8 @@ class Diagnostics(Module):
         for number, run in self.running.items():
             if run.plan.has_load and (shared := [g for g in run.gpus if g in gpus or COLLECTIVE in plan.tests]):
                 raise Refusal(Code.IN_USE, f"diagnostic {number} is running on GPU {shared[0].id}")
-        for gpu in (gpu for worker in self._shop.workers for gpu in worker.gpus if gpu in gpus):
-            raise Refusal(Code.IN_USE, f"an earlier diagnostic's worker is stuck in the kernel on GPU {gpu.id}")
+        if held := [gpu for worker in self._shop.workers for gpu in worker.gpus if gpu in gpus]:
+            raise Refusal(Code.IN_USE, f"an earlier diagnostic's worker is stuck in the kernel on GPU {held[0].id}")
 
     async def _conduct(self, run: Run, perform: Callable[[], Coroutine[None, None, None]]) -> None:
         work, timeout_s = asyncio.create_task(perform()), run.plan.request.timeout_s

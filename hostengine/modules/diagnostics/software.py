@@ -38,9 +38,11 @@ def check(node: Node, examiner: Examiner, gpu: Gpu, values: Values, settings: Se
     symptoms, gaps = examiner.examine(gpu, values, time.monotonic())
     yield from (of_rule(*symptom) for symptom in symptoms)
 
-    own = [WIDTH, MAX_WIDTH] + [PERSISTENCE] * bool(settings["require_persistence_mode"])
-    if PERSISTENCE in own and values[PERSISTENCE] == 0:
-        yield finding("persistence", "persistence mode is off")
+    own = [WIDTH, MAX_WIDTH]
+    if settings["require_persistence_mode"]:
+        own.append(PERSISTENCE)
+        if values[PERSISTENCE] == 0:
+            yield finding("persistence", "persistence mode is off")
     width, expected = values[WIDTH], settings["expected_pci_width"] or values[MAX_WIDTH]
     if not isinstance(width, str) and not isinstance(expected, str) and width < expected:
         yield finding("pcie_width", f"the PCIe link is x{width:g}, and should be x{expected:g}")
@@ -59,7 +61,7 @@ def unread(values: Values) -> Iterator[Finding]:
         if isinstance(why, Missing) and why is not Missing.NOT_SUPPORTED
     ]
     if gaps:
-        more = f" and {len(gaps) - 3} more" * (len(gaps) > 3)
+        more = f" and {len(gaps) - 3} more" if len(gaps) > 3 else ""
         yield finding("unread", f"these could not be checked: {', '.join(gaps[:3])}{more}")
 
 
