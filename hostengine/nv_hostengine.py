@@ -25,14 +25,7 @@ def main() -> None:
     try:
         if given.term:
             return _terminate(given.pid)
-        flags = ["--listen", join_address(given.bind_interface.replace("ALL", "0.0.0.0"), given.port)]
-        flags += [
-            "--metrics-listen",
-            f"127.0.0.1:{_metrics_port()}",
-        ]  # DCGM's engine opens no port to the network either.
-        flags += ["--socket", path] if (path := given.domain_socket or (not os.geteuid() and SOCKET)) else []
-        flags += ["--debug"] * (given.log_level in ("DEBUG", "VERB"))
-        sys.argv[1:] = [*flags, *shlex.split(os.environ.get("HOSTENGINE_FLAGS", ""))]
+        sys.argv[1:] = _engine_flags(given)
         # The lock says that the number is an engine's, and not a later process's. No other user can take it.
         lock = os.open(f"{given.pid}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         pid_file = os.open(given.pid, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644)
@@ -50,6 +43,17 @@ def main() -> None:
         os.ftruncate(pid_file, 0)
 
 
+def _engine_flags(given: argparse.Namespace) -> list[str]:
+    api = join_address(given.bind_interface.replace("ALL", "0.0.0.0"), given.port)
+    metrics = f"127.0.0.1:{_metrics_port()}"  # DCGM's engine opens no port to the network either.
+    flags = ["--listen", api, "--metrics-listen", metrics]
+    if given.domain_socket or os.geteuid() == 0:
+        flags += ["--socket", given.domain_socket or SOCKET]
+    if given.log_level in ("DEBUG", "VERB"):
+        flags.append("--debug")
+    return [*flags, *shlex.split(os.environ.get("HOSTENGINE_FLAGS", ""))]
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="nv-hostengine", description="Starts hostengine. Its own flags go into $HOSTENGINE_FLAGS."
@@ -58,14 +62,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--version", action="version", version=dcgm_version("nv-hostengine").replace("\n", " "))
     add("-n", "--no-daemon", action="store_true", help="stay in the foreground")
     add("-t", "--term", action="store_true", help="end the engine that this command started")
-    add("-p", "--port", type=int, default=API_PORT)
-    add("-b", "--bind-interface", metavar="ADDRESS", default="127.0.0.1")
+    add("-p", "--port", type=int, default=API_PORT, help="of the REST API (default %(default)s)")
+    add("-b", "--bind-interface", metavar="ADDRESS", default="127.0.0.1", help="or ALL (default %(default)s)")
     add("-d", "--domain-socket", metavar="PATH", nargs="?", const="/tmp/nv-hostengine", help="besides the port")
-    add("--pid", metavar="FILE", default="/var/run/nvhostengine.pid")
-    add("-f", "--log-filename", metavar="FILE", default="/var/log/nv-hostengine.log")
-    add("--log-level", type=str.upper)
+    add("--pid", metavar="FILE", default="/var/run/nvhostengine.pid", help="default %(default)s")
+    add("-f", "--log-filename", metavar="FILE", default="/var/log/nv-hostengine.log", help="default %(default)s")
+    add("--log-level", metavar="LEVEL", type=str.upper, help="DEBUG and VERB log more")
     add("--log-rotate", action="store_true", help="has no effect")
-    add("--home-dir", help="has no effect")
+    add("--home-dir", metavar="DIR", help="has no effect")
     return parser
 
 

@@ -33,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-r", "--run", metavar="LEVEL|TESTS", type=comma_list, help="1 to 4, quick, medium, long, xlong, or test names")
     add("-i", "--entity-id", "--gpuList", metavar="GPUS", type=comma_list, help="default: all")
-    add("-g", "--group", metavar="ID", type=whole_number)
+    add("-g", "--group", metavar="ID", type=whole_number, help="in place of -i")
     parameters.add_parameters(parser, "diagnostic.test_duration=60")
     add("-c", "--configfile", metavar="FILE", help="parameters by model, in DCGM's YAML")
     add("-t", "--timeout", metavar="SECONDS", type=whole_number, default=0, help="for each iteration")

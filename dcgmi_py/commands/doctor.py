@@ -33,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--compose", metavar="FILE", type=Path, help="also check whether its GPU requests can be met here")
     add("--healthcheck", action="store_true", help="for a container: quiet and quick, and exits with 0 or 1")
     add("--host-root", metavar="DIR", default="/", help="where the host's sys/, proc/, dev/, etc/ and usr/ are")
-    add("--format", choices=["text", "json"], default="text")
+    add("--format", choices=["text", "json"], default="text", help="json also has every card")
     add("-j", "--json", dest="format", action="store_const", const="json", help="the same as --format json")
 
 
