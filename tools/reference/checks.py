@@ -1,0 +1,36 @@
+"""From the health rules and the diagnostics' tests."""
+
+from collections.abc import Iterator
+
+from hostengine.modules.diagnostics.plan import TESTS
+from hostengine.modules.health import RULES, SYSTEMS
+from hostengine.worker.catalogue import WATCHED, Number, Parameter
+from tools.reference.markdown import code, prose, table
+
+INTRODUCTION = """\
+# Health rules and diagnostics
+
+[Health](../health.md) and [Diagnostics](../diagnostics.md) say how these are run, and what comes of them."""
+
+
+def blocks() -> Iterator[str]:
+    yield INTRODUCTION
+    yield "## Health rules"
+    rules = sorted(RULES, key=lambda rule: SYSTEMS.index(rule.system))
+    rows = [(code(rule.system), code(rule.name), prose(rule.judge.__doc__), prose(rule.clears)) for rule in rules]
+    yield table(["System", "Rule", "Raises", "Clears"], rows)
+
+    yield "## Diagnostics"
+    yield "They run in this order. A parameter stands with its default, and times are in seconds."
+    yield table(["Level", "Test", "Does", "Parameters"], map(_row, TESTS))
+    yield f"Every test but `software` also takes {code(*map(_setting, WATCHED, WATCHED.values()))}."
+
+
+def _row(name: str) -> list[str]:
+    test = TESTS[name]
+    own = [code(_setting(key, kind)) for key, kind in test.parameters.items() if WATCHED.get(key) != kind]
+    return [str(test.level or "by name"), code(name), prose(test.about), "<br>".join(own)]
+
+
+def _setting(key: str, kind: Parameter) -> str:
+    return f"{key}={kind.default:g}" if isinstance(kind, Number) else f"{key}={str(kind).lower()}"
