@@ -1,4 +1,4 @@
-"""The field table. Each field is one row of fields.csv, whose columns docs/architecture.md explains."""
+"""The field table. Each field is one row of fields.csv, whose columns CONTRIBUTING.md explains."""
 
 import csv
 import pkgutil
