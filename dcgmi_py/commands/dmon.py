@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     Printer = Callable[[int, Round], None]
 
 EXAMPLE = "dcgmi_py dmon -e 150,155 -c 10"
-MIN_DELAY_MS, MAX_DELAY_MS = 10, 86_400_000
+DELAY_MS, MIN_DELAY_MS, MAX_DELAY_MS = 1000, 10, 86_400_000
 ROUNDS_PER_HEADER = 14
 
 
@@ -35,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-i", "--entity-id", metavar="GPUS", type=comma_list, help="as in 0,{2-3}; MIG as i:N, c:N or */*")
     add("-g", "--group-id", metavar="ID", help="a group (default all_gpus, which takes in GPUs that attach later)")
-    add("-d", "--delay", metavar="MS", type=whole_number, default=1000, help="the interval (default 1000)")
+    add("-d", "--delay", metavar="MS", type=whole_number, default=DELAY_MS, help="the interval (default %(default)s)")
     add("-c", "--count", metavar="N", type=whole_number, default=0, help="stop after N rounds (default never)")
     add("-t", "--timestamp", action="store_true", help="start each row with the time")
     add("--csv", dest="format", action="store_const", const="csv", default="text", help="as --format csv")
@@ -44,6 +44,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(client: Client, arguments: argparse.Namespace) -> None:
     if arguments.list:
+        if _has_sampling_flags(arguments):
+            note("-l lists every field and samples none, so -i, -g, -d, -c and -t have no effect.")
         _list(client.fields(), arguments.format)
         return
     require(arguments.entity_id is None or arguments.group_id is None, "give either -i or -g")
@@ -65,6 +67,11 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
         note("dmon was stopped.")
 
 
+def _has_sampling_flags(arguments: argparse.Namespace) -> bool:
+    given = (arguments.entity_id, arguments.group_id, arguments.delay != DELAY_MS, arguments.count, arguments.timestamp)
+    return any(given)
+
+
 def _follow(client: Client, rounds: Iterator[Round], arguments: argparse.Namespace) -> None:
     first = next(rounds)
     note_simulation(client)
@@ -83,10 +90,11 @@ def _follow(client: Client, rounds: Iterator[Round], arguments: argparse.Namespa
 
 
 def _text_printer(fields: list[Field], with_time: bool) -> Printer:
-    widths = [30] * with_time + [15] + [42 if field["type"] == "str" else 14 for field in fields]
+    widths = [15, *(42 if field["type"] == "str" else 14 for field in fields)]
 
     def line(time: str, *cells: str) -> None:
-        print(" ".join(map(str.ljust, [time] * with_time + list(cells), widths)).rstrip())
+        start = f"{time:<30} " if with_time else ""
+        print((start + " ".join(map(str.ljust, cells, widths))).rstrip())
 
     def show(number: int, found: Round) -> None:
         if number == 0 or (number > 1 and number % ROUNDS_PER_HEADER == 1):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+from collections.abc import Iterator
 
 from dcgmi_py import Client
 from dcgmi_py.arguments import add_format, comma_list, whole_number
@@ -34,11 +35,7 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
         is_its = not gpu or (event["uuid"] == gpu["uuid"] and (gpu["uuid"] or event["gpu"] == gpu["id"]))
         return bool(is_its) and (not arguments.kind or event["kind"] in arguments.kind)
 
-    if arguments.kind:  # So that a misspelt kind does not read as "it never happened".
-        kinds = {event["kind"] for event in client.events()}
-        if absent := sorted(set(arguments.kind) - kinds):
-            note(f"the journal has no event of the kind {', '.join(absent)}. It has {', '.join(sorted(kinds))}.")
-    events = (client.stream_events if arguments.follow else client.events)(since=arguments.since)
+    events = _events(client, arguments)
     if arguments.format == "json" and not arguments.follow:
         print_json([event for event in events if is_wanted(event)])
         return
@@ -46,3 +43,18 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
         note_simulation(client)
         line = f"{event['seq']:<6} {timestamp(event['time'])}  {event['kind']:<20} {event['message']}"
         print(json.dumps(event) if arguments.format == "json" else line, flush=arguments.follow)
+
+
+def _events(client: Client, arguments: argparse.Namespace) -> Iterator[Event]:
+    since = arguments.since
+    if arguments.kind:  # So that a misspelt kind does not read as "it never happened".
+        journal = client.events()
+        kinds = {event["kind"] for event in journal}
+        if absent := sorted(set(arguments.kind) - kinds):
+            note(f"the journal has no event of the kind {', '.join(absent)}. It has {', '.join(sorted(kinds))}.")
+        yield from (event for event in journal if event["seq"] > arguments.since)
+        since = max([since, *(event["seq"] for event in journal)])
+    elif not arguments.follow:
+        yield from client.events(since=since)
+    if arguments.follow:
+        yield from client.stream_events(since=since)

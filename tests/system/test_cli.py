@@ -136,6 +136,11 @@ def test_dmon_picks_up_a_new_gpu_and_leaves_no_watch_behind(engine, spawn, numbe
     assert engine.client.watches() == []
 
 
+def test_dmon_says_that_a_list_takes_no_sampling_flags(engine):
+    plain, flagged = engine.cli("dmon", "-l"), engine.cli("dmon", "-l", "-i", 0)
+    assert (flagged.stdout, "no effect" in flagged.stderr, "no effect" in plain.stderr) == (plain.stdout, True, False)
+
+
 def test_dmon_with_nothing_to_show_says_so(engine):
     engine.client.detach_driver()
     assert "no GPU" in engine.cli("dmon", "-e", 150, "-c", 1, exits=242).stderr
@@ -151,6 +156,19 @@ def test_events(engine, spawn):
     ]
     engine.stop()
     assert follower.wait(30) == 235
+
+
+def test_events_of_a_kind_come_once_each_from_the_past_and_as_they_happen(engine, spawn):
+    for code in (13, 31):
+        engine.sim("xid", 0, code)
+    first, second = until(lambda: len(found := engine.events("xid")) == 2 and found)
+    flags = ("events", "-j", "--since", first["seq"], "--kind")
+    done = engine.cli(*flags, "xid,xdi")
+    assert (json.loads(done.stdout), "no event of the kind xdi." in done.stderr) == ([second], True)
+    follower = spawn(engine.cli_command(*flags, "xid", "-f"), stdout=subprocess.PIPE)
+    assert json.loads(follower.stdout.readline()) == second
+    engine.sim("xid", 0, 43)
+    assert json.loads(follower.stdout.readline())["data"]["xid"] == 43
 
 
 def test_with_no_engine_it_says_how_to_start_one():
