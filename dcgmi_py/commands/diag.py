@@ -6,7 +6,8 @@ import argparse
 import os
 import re
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from dcgmi_py import Client, ClientError, __version__
 from dcgmi_py.arguments import add_format, comma_list, require, whole_number
@@ -68,22 +69,24 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
     elif arguments.show is not None:
         _conclude([client.diagnostic(arguments.show)], arguments)
     else:
-        request = _request(arguments) if arguments.run else {}
-        try:
-            with ExitStack() as stack:
-                client = _engine(client, arguments, stack)
-                stack.callback(note_simulation, client)
-                if arguments.tests:
-                    return _list_tests(client, arguments)
-                _require_count(client, arguments)
-                reports, was_interrupted = _iterate(client, request, arguments)
-        except (Failure, ClientError) as error:
-            if arguments.json:
-                title = "DCGM Diagnostic" if arguments.json_version == "4" else "DCGM GPU Diagnostic"
-                print_json({title: {"version": __version__, "runtime_error": str(error)}})
-            raise
-        _conclude(reports, arguments, was_interrupted)
-    return None
+        _run_on_an_engine(client, arguments)
+
+
+def _run_on_an_engine(client: Client, arguments: argparse.Namespace) -> None:
+    request = _request(arguments) if arguments.run else {}
+    try:
+        with _some_engine(client, arguments) as engine:
+            if arguments.tests:
+                _list_tests(engine, arguments)
+                return
+            _require_count(engine, arguments)
+            reports, was_interrupted = _iterate(engine, request, arguments)
+    except (Failure, ClientError) as error:
+        if arguments.json:
+            title = "DCGM Diagnostic" if arguments.json_version == "4" else "DCGM GPU Diagnostic"
+            print_json({title: {"version": __version__, "runtime_error": str(error)}})
+        raise
+    _conclude(reports, arguments, was_interrupted)
 
 
 def _request(arguments: argparse.Namespace) -> dict[str, object]:
@@ -111,15 +114,18 @@ def _request(arguments: argparse.Namespace) -> dict[str, object]:
     }
 
 
-def _engine(client: Client, arguments: argparse.Namespace, stack: ExitStack) -> Client:
-    try:
-        client.driver()
-    except NotRunning:
-        if arguments.host is not None:  # Never this machine's GPUs in place of the ones that were asked for.
-            raise
-        progress("no engine is running: starting one for this run")
-        return stack.enter_context(own_engine())
-    return client
+@contextmanager
+def _some_engine(client: Client, arguments: argparse.Namespace) -> Iterator[Client]:
+    with ExitStack() as stack:
+        try:
+            client.driver()
+        except NotRunning:
+            if arguments.host is not None:  # Never this machine's GPUs in place of the ones that were asked for.
+                raise
+            progress("no engine is running: starting one for this run")
+            client = stack.enter_context(own_engine())
+        stack.callback(note_simulation, client)
+        yield client
 
 
 def _require_count(client: Client, arguments: argparse.Namespace) -> None:
@@ -135,16 +141,16 @@ def _iterate(
 ) -> tuple[list[types.Diagnostic], bool]:
     reports: list[types.Diagnostic] = []
     with catching_signals() as signals:
-        while len(reports) < arguments.iterations and all(report["state"] == "passed" for report in reports[-1:]):
+        for number in range(1, arguments.iterations + 1):
             report, start = client.start_diagnostic(**request), time.monotonic()  # type: ignore[arg-type]
             while report["state"] == "running" and not signals:
-                turn = f"iteration {len(reports) + 1}, " * (arguments.iterations > 1)
+                turn = f"iteration {number}, " if arguments.iterations > 1 else ""
                 progress(f"{turn}{_activity(report)}: {time.monotonic() - start:.0f} s")
                 time.sleep(POLL_S)
                 report = client.diagnostic(report["id"])
             reports.append(client.stop_diagnostic(report["id"], "its client got a signal") if signals else report)
             progress("")
-            if signals:
+            if signals or report["state"] != "passed":
                 break
     return reports, bool(signals)
 
@@ -156,51 +162,62 @@ def _activity(report: types.Diagnostic) -> str:
 
 
 def _conclude(reports: list[types.Diagnostic], arguments: argparse.Namespace, was_interrupted: bool = False) -> None:
-    code, is_repeated = results.exit_code(reports), arguments.iterations > 1
+    code = results.exit_code(reports)
     if was_interrupted and code not in (Exit.ISOLATE, Exit.DIAGNOSTIC_FAILED):
         code = Exit.DIAGNOSTIC_KILLED
+    _print_reports(reports, code, arguments)
+    if code:
+        raise Failure(code, _why_not_passed(reports[-1]))
+
+
+def _print_reports(reports: list[types.Diagnostic], code: int, arguments: argparse.Namespace) -> None:
+    is_repeated = arguments.iterations > 1
     if arguments.format == "json":
         print_json(reports if is_repeated else reports[0])
     elif arguments.json:
         documents = list(map(results.as_json if arguments.json_version == "4" else results.as_older_json, reports))
-        overall = {"Overall Result": "Fail", "warning": f"iteration {len(reports)} did not pass"} if code else {}
-        print_json({"iterations": documents, "Overall Result": "Pass"} | overall if is_repeated else documents[0])
+        failed = {"Overall Result": "Fail", "warning": f"iteration {len(reports)} did not pass"}
+        overall = failed if code else {"Overall Result": "Pass"}
+        print_json({"iterations": documents, **overall} if is_repeated else documents[0])
     else:
         for number, report in enumerate(reports, 1):
-            print(f"Iteration {number} of {arguments.iterations}:\n" * is_repeated, end="")
+            if is_repeated:
+                print(f"Iteration {number} of {arguments.iterations}:")
             results.print_table(report, arguments.verbose)
-    if code:
-        unknown = reports[-1]["reason"] or "not every test ran, so this says nothing good or bad of the GPUs"
-        faults = [
-            (r["gpu"], f["kind"]) for r in reports[-1]["results"] for f in r["findings"] if f["status"] != "not_run"
-        ]
-        faulty = dict.fromkeys("the node" if kind in OF_THE_NODE else f"GPU {gpu}" for gpu, kind in faults)
-        raise Failure(code, f"the diagnostic found fault with {', '.join(faulty)}" if faulty else unknown)
+
+
+def _why_not_passed(report: types.Diagnostic) -> str:
+    faulty = [
+        "the node" if found["kind"] in OF_THE_NODE else f"GPU {result['gpu']}"
+        for result in report["results"]
+        for found in result["findings"]
+        if found["status"] != "not_run"
+    ]
+    if faulty:
+        return f"the diagnostic found fault with {', '.join(dict.fromkeys(faulty))}"
+    return report["reason"] or "not every test ran, so this says nothing good or bad of the GPUs"
 
 
 def _list(client: Client, arguments: argparse.Namespace) -> None:
     entries = client.diagnostics()
     if arguments.format == "json":
-        return print_json(entries)
-    rows = [
-        [
-            str(entry["id"]),
-            timestamp(entry["started"])[:19],
-            ",".join(map(str, entry["gpus"])),
-            entry["tests"][-1] + f" +{len(entry['tests']) - 1}" * (len(entry["tests"]) > 1),
-            entry["state"],
-            entry["verdict"] or "",
-        ]
-        for entry in entries
-    ]
-    return print_columns([["ID", "Started", "GPUs", "Tests", "State", "Verdict"], *rows])
+        print_json(entries)
+    else:
+        print_columns([["ID", "Started", "GPUs", "Tests", "State", "Verdict"], *map(_entry_row, entries)])
+
+
+def _entry_row(entry: types.DiagnosticEntry) -> list[str]:
+    *earlier, last = entry["tests"]
+    gpus, tests = ",".join(map(str, entry["gpus"])), f"{last} +{len(earlier)}" if earlier else last
+    return [str(entry["id"]), timestamp(entry["started"])[:19], gpus, tests, entry["state"], entry["verdict"] or ""]
 
 
 def _list_tests(client: Client, arguments: argparse.Namespace) -> None:
+    tests = client.diagnostic_tests()
     if arguments.format == "json":
-        return print_json(client.diagnostic_tests())
-    for test in client.diagnostic_tests():
+        print_json(tests)
+        return
+    for test in tests:
         print(f"{test['name']} (from level {test['level']})" if test["level"] else f"{test['name']} (by name)")
         for key, default in test["parameters"].items():
             print(f"    {key}={f'{default:g}' if isinstance(default, float) else str(default).lower()}")
-    return None

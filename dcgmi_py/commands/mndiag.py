@@ -6,6 +6,7 @@ import argparse
 import os
 import shlex
 import socket
+from collections.abc import Iterator
 from typing import Any
 
 from dcgmi_py import Client, types
@@ -18,6 +19,11 @@ from dcgmi_py.output import Row, note, print_json
 
 EXAMPLE = "dcgmi_py mndiag --hostList 'node1;node2;node3'"
 TEST = "mnubergemm"
+TROUBLE_EXITS = {
+    "stopped": Exit.DIAGNOSTIC_STOPPED,
+    "dropped_out": Exit.TEST_DID_NOT_RUN,
+    "unreachable": Exit.NODE_NOT_AVAILABLE,
+}
 
 Node = dict[str, Any]  # The host, its report and its trouble. Either of the last two may be None.
 
@@ -42,10 +48,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(client: Client, arguments: argparse.Namespace) -> None:
     require(not arguments.token_file, "each node has its own token: give --node-token-file")
     hosts, token_file = parse_hosts(arguments.hostList), arguments.node_token_file
+    settings = parameters.parse(arguments.parameters)
     order = {
         "coordinator": f"mndiag on {socket.gethostname()} (process {os.getpid()})",
         "hosts": hosts,
-        "parameters": parameters.parse(arguments.parameters),
+        "parameters": settings,
         "force": arguments.force,
         "ttl_s": arguments.lease,
         "token_file": token_file and os.path.abspath(token_file),
@@ -63,12 +70,11 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
     else:
         print("The multi-node diagnostic did not pass." if code else "Successfully ran multi-node diagnostic.")
         _print_table(nodes, code, arguments.verbose)
-    if len(hosts) < 3 and not any(name.endswith("bandwidth") for name in parameters.parse(arguments.parameters)):
+    if len(hosts) < 3 and not any(name.endswith("bandwidth") for name in settings):
         note("the speed was not judged: that needs three nodes to compare, or -p min_bandwidth=GB_PER_S.")
     if code:
-        causes = [f"{node['host']}: {node['trouble']['message']}" for node in nodes if node["trouble"]]
         named = f"the diagnostic found fault with {', '.join(_faulty(nodes))}" if _faulty(nodes) else ""
-        raise Failure(code, named or "; ".join(causes[:3]) or "the test did not run on every GPU")
+        raise Failure(code, named or "; ".join(_troubles(nodes)[:3]) or "the test did not run on every GPU")
 
 
 def _reports(nodes: list[Node]) -> list[types.Diagnostic]:
@@ -79,30 +85,38 @@ def _faulty(nodes: list[Node]) -> list[str]:
     return [node["host"] for node in nodes if node["report"] and node["report"]["verdict"] == "faulty"]
 
 
+def _troubles(nodes: list[Node]) -> list[str]:
+    return [f"{node['host']}: {node['trouble']['message']}" for node in nodes if node["trouble"]]
+
+
 def _exit_code(nodes: list[Node]) -> int:
     codes = [node["trouble"]["code"] for node in nodes if node["trouble"]]
     if _faulty(nodes) or (not codes and all(node["report"] for node in nodes)):
         return results.exit_code(_reports(nodes))
-    special = {"stopped": Exit.DIAGNOSTIC_STOPPED, "dropped_out": Exit.TEST_DID_NOT_RUN}
     code = codes[0] if codes else "unreachable"
-    return Exit.NODE_NOT_AVAILABLE if code == "unreachable" else special.get(code) or exit_for(code)
+    return TROUBLE_EXITS.get(code) or exit_for(code)
 
 
 def _status(nodes: list[Node], code: int) -> str:
     return "Fail" if _faulty(nodes) else "Not Run" if code else "Pass"
 
 
+def _metadata(nodes: list[Node], code: int) -> Iterator[Row]:
+    reports = _reports(nodes)
+    simulated = " (simulated)" if any(report["simulated"] for report in reports) else ""
+    yield "MNUBERGEMM Test", [_status(nodes, code) + simulated]
+    yield "Hosts Found", [str(len(reports))]
+    if faulty := _faulty(nodes):
+        yield "Hosts With Errors", [", ".join(faulty)]
+    yield "Host List", [", ".join(node["host"] for node in nodes)]
+    yield "Total GPUs", [str(sum(len(report["gpus"]) for report in reports))]
+    rates = (result["figures"].get("all_reduce_gb_per_s") for report in reports for result in report["results"])
+    if slowest := min(filter(None, rates), default=None):
+        yield "All-Reduce Bus Bandwidth", [f"{slowest:.1f} GB/s"]
+
+
 def _print_table(nodes: list[Node], code: int, is_verbose: bool) -> None:
-    reports, details, problems = _reports(nodes), list[Row](), list[Row]()
-    reduced = [rate for r in reports for e in r["results"] if (rate := e["figures"].get("all_reduce_gb_per_s"))]
-    metadata: list[Row] = [
-        ("MNUBERGEMM Test", [_status(nodes, code) + " (simulated)" * any(r["simulated"] for r in reports)]),
-        ("Hosts Found", [str(len(reports))]),
-        *([("Hosts With Errors", [", ".join(_faulty(nodes))])] if _faulty(nodes) else []),
-        ("Host List", [", ".join(node["host"] for node in nodes)]),
-        ("Total GPUs", [str(sum(len(report["gpus"]) for report in reports))]),
-        *([("All-Reduce Bus Bandwidth", [f"{min(reduced):.1f} GB/s"])] if reduced else []),
-    ]
+    metadata, details, problems = list(_metadata(nodes, code)), list[Row](), list[Row]()
     for node in nodes:
         if node["trouble"]:
             problems.append((node["host"], [node["trouble"]["message"]]))
@@ -143,5 +157,5 @@ def _as_json(nodes: list[Node], code: int) -> dict[str, object]:
         "metadata": counts | results.filled(simulated=any(report["simulated"] for report in _reports(nodes))),
         "hosts": hosts,
         "test_categories": [{"category": "Integration", "tests": [test]}],
-        "global_errors": [f"{node['host']}: {node['trouble']['message']}" for node in nodes if node["trouble"]],
+        "global_errors": _troubles(nodes),
     }

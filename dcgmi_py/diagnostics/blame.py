@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import median_high
 
 TYPE_CHECKING = False
@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 
     from dcgmi_py import types
 
-Place = tuple[int, int]  # The node, and the GPU's position in it.
+    Place = tuple[int, int]  # The node, and the GPU's position in it.
+    Results = Mapping[Place, types.TestResult]
 
 
 def pairs(result: types.TestResult, figure: str) -> dict[int, float]:
@@ -32,10 +33,26 @@ def blame(
     def hold(place: Place, kind: Literal["slow_node", "faulty_node"], message: str) -> None:
         blames[place[0]].append({"gpu": results[place]["gpu"], "kind": kind, "message": message})
 
-    # A slow node is slow with every partner, and each of those has a faster one.
+    slow, corrupting = dict(_slow(results, names, settings)), dict(_corrupting(results, names))
+    for place, message in slow.items():
+        hold(place, "slow_node", message)
+    for place, message in corrupting.items():
+        hold(place, "faulty_node", message)
+    # One bad member spoils a reduction for all, so these count only if nobody has been named.
+    for place, result in results.items():
+        if result["figures"].get("all_reduce_wrong_words") and not corrupting:
+            hold(place, "faulty_node", "a sum over all nodes came out wrong here, and no pair of nodes shows why")
+        rate, needed = result["figures"].get("all_reduce_gb_per_s"), settings["min_all_reduce_bandwidth"]
+        if rate is not None and rate < needed and not slow:
+            hold(place, "slow_node", f"all nodes reduce at {rate:g} GB/s, under {needed:g}, and none stands out")
+    return blames
+
+
+def _slow(results: Results, names: Sequence[str], settings: Mapping[str, Any]) -> Iterator[tuple[Place, str]]:
+    """A slow node is slow with every partner, and each of those has a faster one."""
     rates = {place: found for place, result in results.items() if (found := pairs(result, "gb_per_s"))}
     share = 1 - settings["slower_than_siblings_pcnt"] / 100 if settings["slower_than_siblings_pcnt"] else 0
-    minimum, slow = settings["min_bandwidth"], set[Place]()
+    minimum = settings["min_bandwidth"]
     for position in {position for _, position in rates}:  # GPUs at other places may be further from the network.
         alike = {node: found for (node, at), found in rates.items() if at == position}
         usual_best = median_high([max(found.values()) for found in alike.values()])
@@ -45,15 +62,14 @@ def blame(
             if node in laggards:
                 best = max(found.values())
                 wanted = f"the minimum is {minimum:g}" if best < minimum else f"the usual is {usual_best:g}"
-                message = f"its best rate with another node is {best:g} GB/s, where {wanted}"
+                yield (node, position), f"its best rate with another node is {best:g} GB/s, where {wanted}"
             elif under := [names[other] for other, rate in found.items() if rate < floor and other not in laggards]:
-                message = f"its rate is under {floor:.3g} GB/s with {', '.join(under)[:200]}: check the path between"
-            else:
-                continue
-            slow.add((node, position))
-            hold((node, position), "slow_node", message)
+                others = ", ".join(under)[:200]
+                yield (node, position), f"its rate is under {floor:.3g} GB/s with {others}: check the path between"
 
-    # Of the two ends of a corrupted exchange, the one that is in more of them is to blame.
+
+def _corrupting(results: Results, names: Sequence[str]) -> Iterator[tuple[Place, str]]:
+    """Of the two ends of a corrupted exchange, the one that is in more of them is to blame."""
     corrupted = {
         frozenset([place, (other, place[1])])
         for place, result in results.items()
@@ -63,13 +79,4 @@ def blame(
     shares = Counter(place for pair in corrupted for place in pair)
     for place in sorted({p for pair in corrupted for p in pair if shares[p] == max(shares[end] for end in pair)}):
         others = sorted(names[end[0]] for pair in corrupted if place in pair for end in pair - {place})
-        hold(place, "faulty_node", f"data was corrupted between it and {', '.join(others)[:200]}")
-
-    # One bad member spoils a reduction for all, so these count only if nobody has been named.
-    for place, result in results.items():
-        if result["figures"].get("all_reduce_wrong_words") and not corrupted:
-            hold(place, "faulty_node", "a sum over all nodes came out wrong here, and no pair of nodes shows why")
-        rate, needed = result["figures"].get("all_reduce_gb_per_s"), settings["min_all_reduce_bandwidth"]
-        if rate is not None and rate < needed and not slow:
-            hold(place, "slow_node", f"all nodes reduce at {rate:g} GB/s, under {needed:g}, and none stands out")
-    return blames
+        yield place, f"data was corrupted between it and {', '.join(others)[:200]}"

@@ -52,9 +52,11 @@ def command_line(launcher: str, flags: Sequence[str], hosts: Sequence[Host], ord
     if launcher == "srun":
         return ["srun", f"--ntasks={len(hosts)}", "--distribution=arbitrary", "--kill-on-bad-exit", *flags, *first]
     program = os.environ.get("DCGM_MNDIAG_MPIRUN_PATH", "mpirun")
-    words = [program, "--oversubscribe", "--bind-to", "none", *["--allow-run-as-root"] * (not os.geteuid()), *flags]
-    for number, host in enumerate(hosts):
-        words += [*[":"] * bool(number), "-np", "1", "--host", host["host"], *(rank if number else first)]
+    as_root = ["--allow-run-as-root"] if os.geteuid() == 0 else []
+    words = [program, "--oversubscribe", "--bind-to", "none", *as_root, *flags]
+    words += ["-np", "1", "--host", hosts[0]["host"], *first]
+    for host in hosts[1:]:
+        words += [":", "-np", "1", "--host", host["host"], *rank]
     return words
 
 
@@ -75,7 +77,8 @@ def launch(command: Sequence[str], hosts: Sequence[Host]) -> dict[str, Any]:
                 whole = os.pread(output.fileno(), 2**26, read).rpartition(b"\n")[0]
                 read += len(whole)
                 for line in whole.decode(errors="replace").splitlines():
-                    heard |= json.loads(line.removeprefix(MARK)) if line.startswith(MARK) else {}
+                    if line.startswith(MARK):
+                        heard |= json.loads(line.removeprefix(MARK))
                 if settings := heard.get("settings"):
                     allowed_s = max(settings["deadline"], settings["time_to_run"]) + LAUNCH_S + SLACK_S
                 progress(f"{heard['phase']}: {elapsed:.0f} s")

@@ -49,12 +49,12 @@ class Rank:
                 self._client.stop_diagnostic(self._lease["id"], reason)
 
     def _take_part(self) -> None:
-        leases = self._together(self._reserve)
+        leases, is_first = self._together(self._reserve), self._node == 0
         number, sizes = leases[self._node]["id"], [len(lease["gpus"]) for lease in leases]
         self._tell(phase=f"{sum(sizes)} GPUs are reserved", settings=leases[0]["settings"])
-        self._together(lambda: self._node or self._client.start_lease(number, 0, sizes, None))
+        self._together(lambda: self._client.start_lease(number, 0, sizes, None) if is_first else None)
         rendezvous = self._wait(number, lambda leases: leases[0]["rendezvous"])[0]["rendezvous"]
-        self._together(lambda: self._node and self._client.start_lease(number, self._node, sizes, rendezvous))
+        self._together(lambda: None if is_first else self._client.start_lease(number, self._node, sizes, rendezvous))
         self._tell(phase=f"{sum(sizes)} GPUs exchange data")
         self._wait(number, lambda leases: all(lease["phase"] == "measured" for lease in leases))
         results = self._together(lambda: self._client.diagnostic(number)["results"])

@@ -5,7 +5,7 @@ Some scripts fail a node for the words "error" and "fail" anywhere in the output
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from dcgmi_py.exits import Exit
 from dcgmi_py.output import Row, wrapped
@@ -43,11 +43,11 @@ def advice(found: types.Finding) -> str:
     return f"{found['message'][:1].upper()}{found['message'][1:].rstrip('.')}. {found['action']}."
 
 
-def remarks(result: types.TestResult) -> list[str]:
+def _remarks(result: types.TestResult) -> list[str]:
     return [*result["info"], *(f"{figure}: {value:.7g}" for figure, value in result["figures"].items())]
 
 
-def by_test(report: types.Diagnostic, category: str) -> Iterator[tuple[str, list[types.TestResult]]]:
+def _by_test(report: types.Diagnostic, category: str) -> Iterator[tuple[str, list[types.TestResult]]]:
     for test in report["tests"]:
         if results := [r for r in report["results"] if (r["test"], r["category"]) == (test, category)]:
             yield test, results
@@ -65,10 +65,11 @@ def print_sections(sections: Iterable[tuple[str, Sequence[Row]]]) -> None:
     print(rule)
 
 
-def rows_of(result: types.TestResult, who: str, is_verbose: bool) -> Iterator[Row]:
+def _rows_of(result: types.TestResult, who: str, is_verbose: bool) -> Iterator[Row]:
     for found in result["findings"]:
         yield f"{'Not Run' if found['status'] == 'not_run' else 'Warning'}: {who}", [advice(found)]
-    if texts := remarks(result) if is_verbose else result["info"] * (result["status"] in ("not_run", "skip")):
+    reasons = result["info"] if result["status"] in ("not_run", "skip") else []
+    if texts := _remarks(result) if is_verbose else reasons:
         yield f"Info: {who}", texts
 
 
@@ -77,23 +78,24 @@ def print_table(report: types.Diagnostic, is_verbose: bool) -> None:
         ("DCGM Version", [f"{report['engine_version']} (hostengine)"]),
         ("Driver Version Detected", [report["driver_version"] or "Unknown"]),
         ("GPU Device IDs Detected", [", ".join(device["device_id"] or "unknown" for device in report["devices"])]),
-        ("Report", [f"{report['id']}{' (simulated)' * report['simulated']}"]),
+        ("Report", [f"{report['id']} (simulated)" if report["simulated"] else str(report["id"])]),
         *(("Note", [text]) for text in report["notes"]),
     ]
     sections = [("Metadata", metadata)]
     for category in CATEGORIES:
-        sections.append((category, rows := list[Row]()))
-        for test, results in by_test(report, category):
+        rows: list[Row] = []
+        for test, results in _by_test(report, category):
             rows.append((test, [summary(results)]))
             for result in results:
                 rows.append(("", [f"GPU{result['gpu']}: {WORDS[result['status']]}"]))
-                rows += rows_of(result, f"GPU{result['gpu']}", is_verbose)
+                rows += _rows_of(result, f"GPU{result['gpu']}", is_verbose)
+        sections.append((category, rows))
     state = f"was stopped: {report['reason']}" if report["reason"] else "is still running"
     print(f"The diagnostic {state}." if report["verdict"] is None or report["reason"] else SUCCESS)
     print_sections(sections)
 
 
-def warnings(result: types.TestResult) -> list[dict[str, object]]:
+def _warnings(result: types.TestResult) -> list[dict[str, object]]:
     return [
         {
             "warning": advice(found),
@@ -105,13 +107,13 @@ def warnings(result: types.TestResult) -> list[dict[str, object]]:
     ]
 
 
-def json_status(results: Iterable[types.TestResult]) -> str:
+def _json_status(results: Iterable[types.TestResult]) -> str:
     return summary(results).replace("Warn", "Fail")
 
 
 def entity_json(result: types.TestResult) -> dict[str, object]:
-    entry = {"entity_group": "GPU", "entity_group_id": 1, "entity_id": result["gpu"], "status": json_status([result])}
-    return entry | filled(warnings=warnings(result), info=remarks(result))
+    entry = {"entity_group": "GPU", "entity_group_id": 1, "entity_id": result["gpu"], "status": _json_status([result])}
+    return entry | filled(warnings=_warnings(result), info=_remarks(result))
 
 
 def filled(**values: object) -> dict[str, object]:
@@ -120,17 +122,15 @@ def filled(**values: object) -> dict[str, object]:
 
 def as_json(report: types.Diagnostic) -> dict[str, object]:
     def test(name: str, results: list[types.TestResult]) -> dict[str, object]:
-        overall = {"status": json_status(results)} | filled(warnings=[w for r in results for w in warnings(r)])
+        overall = {"status": _json_status(results)} | filled(warnings=[w for r in results for w in _warnings(r)])
         return {"name": name, "test_summary": overall, "results": list(map(entity_json, results))}
 
-    categories = [{"category": c, "tests": [test(*each) for each in by_test(report, c)]} for c in CATEGORIES]
-    body = {"test_categories": [category for category in categories if category["tests"]]}
     entities = [
         {"entity_id": device["id"], "device_id": device["device_id"], "serial_num": device["serial"]}
         for device in report["devices"]
     ]
     return {
-        "DCGM Diagnostic": body | filled(runtime_error=report["reason"]),
+        "DCGM Diagnostic": _body(report, test),
         "entity_groups": [{"entity_group": "GPU", "entity_group_id": 1, "entities": entities}],
         "metadata": _metadata(report),
     }
@@ -140,16 +140,20 @@ def as_older_json(report: types.Diagnostic) -> dict[str, object]:
     """Its parsers look for "Fail" alone. So a test that did not run has that word here, and its reason."""
 
     def entry(result: types.TestResult) -> dict[str, object]:
-        status = json_status([result]).replace("Not Run", "Fail")
-        more = filled(warnings=warnings(result), info=", ".join(remarks(result)))
+        status = _json_status([result]).replace("Not Run", "Fail")
+        more = filled(warnings=_warnings(result), info=", ".join(_remarks(result)))
         return {"gpu_id": str(result["gpu"]), "status": status} | more
 
     def test(name: str, results: list[types.TestResult]) -> dict[str, object]:
         return {"name": OLDER_NAMES.get(name, name.replace("_", " ").title()), "results": list(map(entry, results))}
 
-    categories = [{"category": c, "tests": [test(*each) for each in by_test(report, c)]} for c in CATEGORIES]
-    body = {"test_categories": [category for category in categories if category["tests"]]}
-    return {"DCGM GPU Diagnostic": body | filled(runtime_error=report["reason"]), **_metadata(report)}
+    return {"DCGM GPU Diagnostic": _body(report, test), **_metadata(report)}
+
+
+def _body(report: types.Diagnostic, test: Callable[[str, list[types.TestResult]], object]) -> dict[str, object]:
+    categories = [{"category": c, "tests": [test(*each) for each in _by_test(report, c)]} for c in CATEGORIES]
+    used = [category for category in categories if category["tests"]]
+    return {"test_categories": used} | filled(runtime_error=report["reason"])
 
 
 def _metadata(report: types.Diagnostic) -> dict[str, object]:
