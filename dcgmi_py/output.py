@@ -2,13 +2,14 @@
 
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from dcgmi_py.client import Client
 
 Row = tuple[str, Sequence[str]]  # A label, and the lines of its value.
 
 DIFFERS = "****"
+CELLS_WIDTH = 71  # Of a table's two cells together, at least.
 ENTITY_WORDS = {"gpu": "GPU", "instance": "GPU_I", "compute_instance": "GPU_CI"}
 
 _noted: set[str] = set()
@@ -49,7 +50,7 @@ def print_table(heading: tuple[str, str], sections: Sequence[Sequence[Row]]) -> 
     ]
     cells = [heading, *(cell for block in blocks for cell in block)]
     left = max(len(label) for label, _ in cells)
-    right = max(71 - left, *(len(value) for _, value in cells))
+    right = max(CELLS_WIDTH - left, *(len(value) for _, value in cells))
 
     def draw(block: Sequence[tuple[str, str]], rule: str) -> None:
         for label, value in block:
@@ -77,6 +78,24 @@ def print_columns(rows: Sequence[Sequence[str]]) -> None:
     rule("-")
 
 
+def print_titled(heading: tuple[str, str], rows: Sequence[Row], as_tree: bool) -> None:
+    if as_tree:
+        print_tree(heading, tree(rows))
+    else:
+        print_table(heading, [rows])
+
+
+def common(texts: Iterable[str]) -> str:
+    """One cell for several GPUs."""
+    distinct = set(texts)
+    return distinct.pop() if len(distinct) == 1 else DIFFERS
+
+
+def explain_differences(cells: Iterable[str]) -> None:
+    if DIFFERS in cells:
+        print(f"{DIFFERS} differs between the GPUs: -v shows each one.")
+
+
 def wrapped(text: str, width: int = 54) -> list[str]:
     from textwrap import wrap
 
@@ -94,6 +113,10 @@ def entity_text(entity: str) -> str:
 
 def tree(rows: Sequence[Row]) -> dict[str, object]:
     return {label: {"value": first} | ({"overflow": rest} if rest else {}) for label, (first, *rest) in rows}
+
+
+def tree_row(columns: Sequence[str], cells: Sequence[str]) -> dict[str, object]:
+    return {"children": {column: {"value": cell} for column, cell in zip(columns, cells, strict=True)}}
 
 
 def print_tree(header: Sequence[str], body: Mapping[str, object]) -> None:

@@ -5,7 +5,7 @@ The scripts are made from the commands' own parsers. They never call the engine,
 
 import argparse
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from shlex import quote
 from typing import NamedTuple
 
@@ -106,7 +106,7 @@ def _arguments(parser: argparse.ArgumentParser) -> list[Argument]:
     return [
         Argument(
             flags=list(action.option_strings),
-            help=" ".join((action.help or "").replace("%%", "%").split()),
+            help=" ".join(((action.help or "") % vars(action)).split()),
             takes_value=action.nargs != 0,
             needs_value=action.nargs not in (0, "?", "*"),
             choices=[str(choice) for choice in action.choices or ()],
@@ -138,35 +138,46 @@ def _bash(commands: dict[str, list[Argument]]) -> str:
 
 
 def _zsh(commands: dict[str, list[Argument]]) -> str:
-    def specs(each: Argument) -> list[str]:
-        value = f": :{'_files' if each.is_path else '(' + ' '.join(each.choices) + ')' if each.choices else ' '}"
-        if not each.flags:
-            return [value if each.needs_value else f":{value}"]
-        help = re.sub(r"[][\\:]", r"\\\g<0>", each.help)
-        value = value if each.needs_value else f":{value}" if each.takes_value else ""
-        return [f"{flag}{'=' * (each.takes_value and flag.startswith('--'))}[{help}]{value}" for flag in each.flags]
-
     cases = [
-        f"{name}) _arguments : {' '.join(quote(spec) for each in arguments for spec in specs(each))}"
+        f"{name}) _arguments : {' '.join(quote(spec) for each in arguments for spec in _zsh_specs(each))}"
         for name, arguments in commands.items()
     ]
     return _filled(ZSH, " ".join(quote(f"{name}:{summary_of(name)}") for name in commands), cases)
 
 
-def _fish(commands: dict[str, list[Argument]]) -> str:
-    def text(words: str) -> str:
-        return "'" + re.sub(r"['\\]", r"\\\g<0>", words) + "'"  # Unlike other shells, fish has escapes in '...'.
+def _zsh_specs(argument: Argument) -> list[str]:
+    choices = f"({' '.join(argument.choices)})" if argument.choices else " "
+    value = f"{':' if argument.needs_value else '::'} :{'_files' if argument.is_path else choices}"
+    if not argument.flags:
+        return [value]
+    help = re.sub(r"[][\\:]", r"\\\g<0>", argument.help)
+    if not argument.takes_value:
+        return [f"{flag}[{help}]" for flag in argument.flags]
+    return [f"{flag}{'=' if flag.startswith('--') else ''}[{help}]{value}" for flag in argument.flags]
 
+
+def _fish(commands: dict[str, list[Argument]]) -> str:
     lines = [FISH]
     for name, arguments in commands.items():
-        lines.append(f"complete -c dcgmi_py -n __dcgmi_py_in -a {name} -d {text(summary_of(name))}")
-        for each in arguments:
-            words = [f"complete -c dcgmi_py -n '__dcgmi_py_in {name}'"]
-            words += [f"-{'l' if f[1] == '-' else 's' if len(f) == 2 else 'o'} {f.lstrip('-')}" for f in each.flags]
-            words += ["-r"] * bool(each.flags and each.needs_value) + ["-F" if each.is_path else "-f"]
-            words += [f"-a {text(' '.join(each.choices))}"] * bool(each.choices)
-            lines.append(" ".join([*words, f"-d {text(each.help)}"]))
+        lines.append(f"complete -c dcgmi_py -n __dcgmi_py_in -a {name} -d {_fish_quote(summary_of(name))}")
+        lines += [f"complete -c dcgmi_py -n '__dcgmi_py_in {name}' {' '.join(_fish_options(a))}" for a in arguments]
     return "\n".join(lines)
+
+
+def _fish_options(argument: Argument) -> Iterator[str]:
+    for flag in argument.flags:
+        style = "-l" if flag.startswith("--") else "-s" if len(flag) == 2 else "-o"
+        yield f"{style} {flag.lstrip('-')}"
+    if argument.flags and argument.needs_value:
+        yield "-r"
+    yield "-F" if argument.is_path else "-f"
+    if argument.choices:
+        yield f"-a {_fish_quote(' '.join(argument.choices))}"
+    yield f"-d {_fish_quote(argument.help)}"
+
+
+def _fish_quote(text: str) -> str:
+    return "'" + re.sub(r"['\\]", r"\\\g<0>", text) + "'"  # Unlike other shells, fish has escapes in '...'.
 
 
 def _filled(template: str, commands: str, cases: list[str]) -> str:

@@ -7,13 +7,23 @@ import argparse
 from dcgmi_py import Client
 from dcgmi_py.arguments import add_dcgmi_json, add_format, add_group, comma_list, number, require, whole_number
 from dcgmi_py.exits import Exit, Failure, exiting_with
-from dcgmi_py.output import DIFFERS, counted, note, print_columns, print_json, print_tree, reason_text
+from dcgmi_py.output import (
+    common,
+    counted,
+    explain_differences,
+    note,
+    print_columns,
+    print_json,
+    print_tree,
+    reason_text,
+    tree_row,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from dcgmi_py.types import Config
+    from dcgmi_py.types import Config, Settings
 
 EXAMPLE = "dcgmi_py config --set -P 400"
 COMPUTE_MODES = {"default": "Unrestricted", "prohibited": "Prohibited", "exclusive_process": "E. Process"}
@@ -28,6 +38,7 @@ ROWS = {
     "Power Limit": ("power_limit_w", None),
     "Power Profile": (None, None),
 }
+COLUMNS = ("Field", "Current", "Target")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -54,14 +65,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(client: Client, arguments: argparse.Namespace) -> None:
     if arguments.unsupported is not None:
         raise Failure(Exit.NOT_SUPPORTED, "sync boost and workload power profiles cannot be set")
-    given = {
-        "power_limit_w": arguments.powerlimit,
-        "application_clocks_mhz": arguments.appclocks,
-        "locked_clocks_mhz": arguments.lockclocks,
-        "compute_mode": None if arguments.compmode is None else list(COMPUTE_MODES)[arguments.compmode],
-        "ecc_mode": None if arguments.eccmode is None else bool(arguments.eccmode),
-    }
-    settings: Any = {name: value for name, value in given.items() if value is not None}
+    settings = _settings(arguments)
     require(arguments.set == bool(settings), "--set needs a setting such as -P 400, and only --set takes one")
     require(not arguments.gpus or (arguments.set and not arguments.group), "-i goes with --set, and not with -g")
     if arguments.clear:
@@ -70,15 +74,13 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
         return
     with exiting_with(detached=Exit.NOT_CONFIGURED):
         if arguments.gpus:
-            group = client.create_group("config -i", arguments.gpus)["id"]
-            try:
-                configs = client.set_config(group, settings)
-            finally:
-                client.delete_group(group)  # The targets are the GPUs' own, and stay.
+            configs = _set_on(client, arguments.gpus, settings)
         elif arguments.set:
             configs = client.set_config(arguments.group, settings)
+        elif arguments.get:
+            configs = client.group_config(arguments.group)
         else:
-            configs = (client.group_config if arguments.get else client.enforce_config)(arguments.group)
+            configs = client.enforce_config(arguments.group)
     if arguments.format == "json":
         print_json(configs)
     elif arguments.get:
@@ -92,6 +94,25 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
             note(f"GPU {config['gpu']} has drifted from its target in {', '.join(config['drift'])}: see --enforce.")
 
 
+def _settings(arguments: argparse.Namespace) -> Any:
+    given = {
+        "power_limit_w": arguments.powerlimit,
+        "application_clocks_mhz": arguments.appclocks,
+        "locked_clocks_mhz": arguments.lockclocks,
+        "compute_mode": None if arguments.compmode is None else list(COMPUTE_MODES)[arguments.compmode],
+        "ecc_mode": None if arguments.eccmode is None else bool(arguments.eccmode),
+    }
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _set_on(client: Client, gpus: list[str], settings: Settings) -> list[Config]:
+    group = client.create_group("config -i", gpus)["id"]
+    try:
+        return client.set_config(group, settings)
+    finally:
+        client.delete_group(group)  # The targets are the GPUs' own, and stay.
+
+
 def _pair(text: str) -> list[int]:
     if text.count(",") != 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not two numbers with a comma between them")
@@ -99,27 +120,22 @@ def _pair(text: str) -> list[int]:
 
 
 def _show(configs: list[Config], name: str, arguments: argparse.Namespace) -> None:
-    tables = {f"GPU ID: {config['gpu']}": [config] for config in configs}
-    for title, these in (
-        tables if arguments.verbose else {f"Group of {counted(len(configs), 'GPU')}": configs}
-    ).items():
-        rows = [
-            (label, *(_shared({_cell(c, side, *ROWS[label]) for c in these}) for side in ("current", "target")))
-            for label in ROWS
-        ]
+    if arguments.verbose:
+        tables = {f"GPU ID: {config['gpu']}": [config] for config in configs}
+    else:
+        tables = {f"Group of {counted(len(configs), 'GPU')}": configs}
+    for title, these in tables.items():
+        rows = [_row(label, these) for label in ROWS]
         if arguments.json:
-            columns = ("Field", "Current", "Target")
-            body = {row[0]: {"children": {c: {"value": v} for c, v in zip(columns, row, strict=True)}} for row in rows}
-            print_tree([name, title], body)
-            continue
-        print(f"{name}: {title}")
-        print_columns([("Field", "Current", "Target"), *rows])
-        if any(DIFFERS in row for row in rows):
-            print(f"{DIFFERS} differs between the GPUs: -v shows each one.")
+            print_tree([name, title], {row[0]: tree_row(COLUMNS, row) for row in rows})
+        else:
+            print(f"{name}: {title}")
+            print_columns([COLUMNS, *rows])
+            explain_differences(cell for row in rows for cell in row)
 
 
-def _shared(texts: set[str]) -> str:
-    return texts.pop() if len(texts) == 1 else DIFFERS
+def _row(label: str, configs: list[Config]) -> list[str]:
+    return [label, *(common(_cell(each, side, *ROWS[label]) for each in configs) for side in ("current", "target"))]
 
 
 def _cell(config: Any, side: str, setting: str | None, part: int | None) -> str:

@@ -3,12 +3,23 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Iterator
 from contextlib import closing
 
 from dcgmi_py import Client
 from dcgmi_py.arguments import add_format, require, whole_number
 from dcgmi_py.exits import Exit, Failure
-from dcgmi_py.output import DIFFERS, Row, counted, entity_text, in_lines, print_json, print_table, reason_text
+from dcgmi_py.output import (
+    Row,
+    common,
+    counted,
+    entity_text,
+    explain_differences,
+    in_lines,
+    print_json,
+    print_table,
+    reason_text,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -69,20 +80,25 @@ def _list(client: Client, arguments: argparse.Namespace) -> None:
     print(f"{counted(len(gpus), 'GPU')} found ({'All' if arguments.all else 'Active'}).")
     print_table(("GPU ID", "Device Information"), [[(str(gpu["id"]), _describe(gpu))] for gpu in gpus])
     print("0 NvSwitches found.\n0 ConnectX found.\n0 CPUs found.")
-    notes = ["only GPUs are looked for"]
-    if hidden := len(known) - len(gpus):
-        notes.append(f"{counted(hidden, 'GPU')} hidden as detached, lost or hung: -a shows them")
-    if not gpus or hidden or arguments.all:
-        driver = client.driver()
-        notes += [f"the driver is {driver['state']}: {driver['reason']}"] if driver["reason"] else []
-    if arguments.all:
+    for remark in _remarks(client, len(gpus), len(known) - len(gpus), arguments.all):
+        print(f"Note: {remark}.")
+
+
+def _remarks(client: Client, shown: int, hidden: int, shows_all: bool) -> Iterator[str]:
+    yield "only GPUs are looked for"
+    if hidden:
+        yield f"{counted(hidden, 'GPU')} hidden as detached, lost or hung: -a shows them"
+    if (not shown or hidden or shows_all) and (driver := client.driver())["reason"]:
+        yield f"the driver is {driver['state']}: {driver['reason']}"
+    if shows_all:
         idle = (slot for slot in client.slots() if slot["present"] and not slot["driver"])
-        notes += [f"slot {slot['pci_bus_id']} has a card with no driver" for slot in idle]
+        yield from (f"slot {slot['pci_bus_id']} has a card with no driver" for slot in idle)
     node = client.node()
-    notes += [problem["message"] + " (acknowledged)" * problem["acknowledged"] for problem in node["problems"]]
-    notes += [f"changes are refused: {node['storage_error']}"] if node["storage_error"] else []
-    notes += [f"a damaged database is set aside as {path}" for path in node["damaged_files"]]
-    print("".join(f"Note: {note}.\n" for note in notes), end="")
+    for problem in node["problems"]:
+        yield f"{problem['message']} (acknowledged)" if problem["acknowledged"] else problem["message"]
+    if node["storage_error"]:
+        yield f"changes are refused: {node['storage_error']}"
+    yield from (f"a damaged database is set aside as {path}" for path in node["damaged_files"])
 
 
 def _hierarchy(client: Client, arguments: argparse.Namespace) -> None:
@@ -131,20 +147,16 @@ def _show(client: Client, arguments: argparse.Namespace) -> None:
     if not found["rows"]:
         raise Failure(Exit.NO_DATA, "there is no attached GPU to show: see `dcgmi_py discovery -l -a`")
 
-    tables = {
-        entity_text(row["entity"]).replace(" ", " ID: "): {
-            reading["field"]: _text(reading) for reading in row["readings"]
-        }
-        for row in found["rows"]
-    }
+    tables = {}
+    for row in found["rows"]:
+        title = entity_text(row["entity"]).replace(" ", " ID: ")
+        tables[title] = {reading["field"]: _text(reading) for reading in row["readings"]}
     if not entities and not arguments.verbose:
-        texts = {field: {table[field] for table in tables.values()} for field in fields}
-        shared = {field: these.pop() if len(these) == 1 else DIFFERS for field, these in texts.items()}
+        shared = {field: common(table[field] for table in tables.values()) for field in fields}
         tables = {f"Group of {counted(len(tables), 'GPU')}": shared}
     for title, table in tables.items():
         print_table((title, "Device Information"), [_rows(section, table) for section in sections])
-        if DIFFERS in table.values():
-            print(f"{DIFFERS} differs between the GPUs: -v shows each one.")
+        explain_differences(table.values())
 
 
 def _rows(section: dict[str, int], texts: dict[int, str]) -> list[Row]:
@@ -158,4 +170,5 @@ def _text(reading: Reading) -> str:
     value, reason = reading["value"], reading["reason"]
     if reason:
         return reason_text(reason)
-    return (f"{value:g}" if isinstance(value, float) else str(value)) + " (injected)" * reading.get("injected", False)
+    text = f"{value:g}" if isinstance(value, float) else str(value)
+    return f"{text} (injected)" if reading.get("injected") else text

@@ -44,7 +44,8 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
     gpus = Gpus(host := Host(arguments.host_root))
     if arguments.healthcheck:
         require(not arguments.compose and arguments.format == "text", "--healthcheck takes no --compose and no JSON")
-        return _healthcheck(gpus)
+        _healthcheck(gpus)
+        return
 
     runtimes = Runtimes(gpus)
     findings = [*gpus.findings(), *(diagnostics.check(host) if gpus.vendor == "NVIDIA" else ())]
@@ -64,13 +65,16 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
         print_json(document | {"cards": list(map(_card, gpus.cards)), "findings": [f._asdict() for f in findings]})
     else:
         _print(findings, verdicts)
+    _conclude(findings, verdicts)
+
+
+def _conclude(findings: list[Finding], verdicts: dict[str, Verdict]) -> None:
     # A node that runs no containers is not ill for lacking a runtime.
     outcome = all_of(*(verdict for key, verdict in verdicts.items() if key != "runtime_can_pass_gpu"))
     if failures := [finding.message for finding in findings if finding.status == "failure"]:
-        raise Failure(FAILED, failures[0] + f" (and {len(failures) - 1} more)" * (len(failures) > 1))
+        raise Failure(FAILED, f"{failures[0]} (and {len(failures) - 1} more)" if failures[1:] else failures[0])
     if not outcome.answer:
         raise Failure(UNSURE if outcome.answer is None else FAILED, outcome.reason)
-    return None
 
 
 def _healthcheck(gpus: Gpus) -> None:

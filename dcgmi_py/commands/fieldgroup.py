@@ -30,10 +30,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(client: Client, arguments: argparse.Namespace) -> None:
     require((arguments.create is None) == (arguments.fieldids is None), "-c and -f go together")
-    require(
-        (arguments.info or arguments.delete) == (arguments.fieldgroup is not None),
-        "-i and -d need -g ID, and only they take it",
-    )
+    needs_id = arguments.info or arguments.delete
+    require(needs_id == (arguments.fieldgroup is not None), "-i and -d need -g ID, and only they take it")
     with exiting_with(duplicate=Exit.DUPLICATE_KEY, unknown_field_group=Exit.NO_DATA):
         if arguments.delete:
             client.delete_field_group(arguments.fieldgroup)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import argparse
 
-from dcgmi_py import Client, Refused
+from dcgmi_py import Client
 from dcgmi_py.arguments import add_format, comma_list, require
+from dcgmi_py.asking import ask_each_gpu
 from dcgmi_py.exits import Exit, Failure
 from dcgmi_py.output import note, print_json
 
@@ -40,12 +41,9 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
         fields = [field for field in fields if any(each[field["id"]]["reason"] for each in readings)]
     if arguments.format == "json":
         shown = {field["id"] for field in fields}
-        print_json(
-            {
-                "fields": fields,
-                "rows": [{**r, "readings": [x for x in r["readings"] if x["field"] in shown]} for r in rows],
-            }
-        )
+        for row in rows:
+            row["readings"] = [reading for reading in row["readings"] if reading["field"] in shown]
+        print_json({"fields": fields, "rows": rows})
         return
     table = [["ID", "Name", "Unit", *([f"GPU {row['gpu']}" for row in rows] or ["Description"])]]
     table += [_line(field, [each[field["id"]] for each in readings]) for field in fields]
@@ -56,12 +54,7 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
 def _read(client: Client, gpus: list[str] | None, fields: list[int]) -> list[Row]:
     if gpus:
         return [client.readings(gpu, fields) for gpu in gpus]
-    rows = []
-    for gpu in client.gpus():
-        try:
-            rows.append(client.readings(gpu["id"], fields))
-        except Refused as refusal:
-            note(f"{refusal}.")
+    rows = ask_each_gpu(client, lambda gpu: client.readings(gpu, fields))
     if not rows:
         note("no GPU can be read, so the fields are only described.")
     return rows
@@ -77,4 +70,4 @@ def _cell(reading: Reading) -> str:
         return f"({reading['reason']})"
     text = f"{value:.6g}" if isinstance(value, float) else str(value)
     text = text if len(text) <= CELL_WIDTH else f"{text[: CELL_WIDTH - 3]}..."
-    return text + " (injected)" * reading.get("injected", False)
+    return f"{text} (injected)" if reading.get("injected") else text

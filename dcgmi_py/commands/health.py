@@ -125,7 +125,7 @@ def _remarks(report: Health) -> list[str]:
     return remarks
 
 
-def _sorted(report: Health) -> dict[int | None, dict[str, list[Incident]]]:
+def _grouped(report: Health) -> dict[int | None, dict[str, list[Incident]]]:
     """By GPU and then by the label of the system, the worst first."""
     found: dict[int | None, dict[str, list[Incident]]] = {}
     for incident in sorted(report["incidents"], key=lambda i: (i["gpu"] is not None, i["gpu"], i["severity"])):
@@ -144,7 +144,7 @@ def _text(incident: Incident) -> str:
 
 def _rows(report: Health) -> list[Row]:
     rows: list[Row] = [("Overall Health", [report["overall"].title()])]
-    for gpu, systems in _sorted(report).items():
+    for gpu, systems in _grouped(report).items():
         if gpu is not None and ("GPU", []) not in rows:
             rows.append(("GPU", []))
         rows += [("Node" if gpu is None else f"-> {gpu}", [_worst(systems)]), ("   -> Errors", [])]
@@ -156,7 +156,7 @@ def _rows(report: Health) -> list[Row]:
 
 def _tree(report: Health) -> dict[str, object]:
     entities = {}
-    for gpu, systems in _sorted(report).items():
+    for gpu, systems in _grouped(report).items():
         rows = [(label, [found[0]["severity"].title(), *map(_text, found)]) for label, found in systems.items()]
         entities[gpu] = {"value": _worst(systems), "children": {"Errors": {"children": tree(rows)}}}
     body: dict[str, object] = {"Overall Health": {"value": report["overall"].title()}}
@@ -168,15 +168,18 @@ def _tree(report: Health) -> dict[str, object]:
 def _list(incidents: list[Incident], format: str) -> None:
     if format == "json":
         print_json(incidents)
-    elif not incidents:
+        return
+    if not incidents:
         print("No incident is known. Only watched systems are checked.")
-    for incident in incidents if format == "text" else ():
-        rows = {"Severity": incident["severity"].title(), "Since": timestamp(incident["since"])}
-        rows |= {
+    for incident in incidents:
+        rows = {
+            "Severity": incident["severity"].title(),
+            "Since": timestamp(incident["since"]),
             "What": incident["message"],
-            "Evidence": ", ".join(f"{k}={v}" for k, v in incident["evidence"].items()),
+            "Evidence": ", ".join(f"{name}={value}" for name, value in incident["evidence"].items()),
+            "What to do": incident["action"],
+            "Clears": incident["clears"],
         }
-        rows |= {"What to do": incident["action"], "Clears": incident["clears"]}
         if given := incident["acknowledged"]:
             rows["Acknowledged"] = f"{timestamp(given['time'])} {given['note']}"
         print_table(("Incident", incident["id"]), [[(label, wrapped(text)) for label, text in rows.items()]])

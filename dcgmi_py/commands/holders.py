@@ -35,7 +35,7 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
     if rows:
         print_columns([["PID", "Program", "User", "In", "Holds"], *rows])
     else:
-        seen = " that the engine can see" * bool(holders["blind_spot"])
+        seen = " that the engine can see" if holders["blind_spot"] else ""
         print(f"No other process{seen} holds {'the driver' if only is None else f'GPU {only}'}.")
     if holders["modules"]:
         print(f"Kernel modules that depend on nvidia: {', '.join(holders['modules'])}.")

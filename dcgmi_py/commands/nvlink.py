@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import argparse
 
-from dcgmi_py import Client, Refused
+from dcgmi_py import Client
 from dcgmi_py.arguments import add_dcgmi_json, add_format, require
+from dcgmi_py.asking import ask_each_gpu
 from dcgmi_py.exits import Exit, Failure
-from dcgmi_py.output import Row, note, print_json, print_table, print_tree, reason_text, tree
+from dcgmi_py.output import Row, print_json, print_table, print_tree, reason_text, tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -51,23 +52,13 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
     if arguments.show_entity_ids:
         raise Failure(Exit.NOT_SUPPORTED, "--show-entity-ids is not supported: links are not entities")
     require(arguments.link_status or arguments.gpuid is not None, "-e needs -g GPU")
-    found = _all(client) if arguments.gpuid is None else [client.nvlinks(arguments.gpuid)]
+    found = ask_each_gpu(client, client.nvlinks) if arguments.gpuid is None else [client.nvlinks(arguments.gpuid)]
     if arguments.format == "json":
         print_json(found[0] if arguments.errors else found)
     elif arguments.errors:
         _errors(found[0], arguments.json)
     else:
         _states(found)
-
-
-def _all(client: Client) -> list[NvLinks]:
-    found = []
-    for gpu in client.gpus():
-        try:
-            found.append(client.nvlinks(gpu["id"]))
-        except Refused as refusal:
-            note(f"{refusal}.")
-    return found
 
 
 def _states(found: list[NvLinks]) -> None:

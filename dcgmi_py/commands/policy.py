@@ -6,18 +6,19 @@ import argparse
 import json
 import re
 import time
+from collections.abc import Iterator
 from contextlib import closing
 
 from dcgmi_py import Client
 from dcgmi_py.arguments import add_dcgmi_json, add_format, add_group, number, require
 from dcgmi_py.exits import Exit, Failure, exiting_with
-from dcgmi_py.output import Row, note, note_simulation, print_json, print_table, print_tree, tree
+from dcgmi_py.output import Row, note, note_simulation, print_json, print_titled
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from dcgmi_py.types import Action, Policy, Threshold
+    from dcgmi_py.types import Action, Event, Policy, Threshold
 
 EXAMPLE = "dcgmi_py policy --set 0,0 -T 85 -x"
 
@@ -67,10 +68,8 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
     actions: list[Action] = [{"type": "webhook", "url": url} for url in arguments.webhook]
     actions += [{"type": "program", "name": name} for name in arguments.program]
     # dcgmi takes conditions beside --reg, to no effect.
-    require(
-        arguments.set is not None or not (actions or (conditions and not arguments.reg)),
-        "conditions and actions go with --set",
-    )
+    needs_set = actions or (conditions and not arguments.reg)
+    require(arguments.set is not None or not needs_set, "conditions and actions go with --set")
     with exiting_with(detached=Exit.NOT_CONFIGURED):
         if arguments.reg:
             _listen(client, arguments)
@@ -110,33 +109,34 @@ def _show(client: Client, policy: Policy, arguments: argparse.Namespace) -> None
     if arguments.format == "json":
         print_json(policy)
         return
-    given: Any = policy["conditions"]
-    conditions = [
-        f"{label} - {given[name]:g}" if operand else label
-        for name, (_, _, operand, label) in CONDITIONS.items()
-        if name in given
+    rows: list[Row] = [
+        ("Violation conditions", list(_condition_lines(client, policy["conditions"])) or ["None"]),
+        ("Isolation mode", ["Manual"]),
+        ("Action on violation", list(map(_action_line, policy["actions"])) or ["None"]),
+        ("Validation after action", ["None"]),
+        ("Validation failure action", ["None"]),
     ]
-    for each in given.get("thresholds", ()):
-        limit = f"> {each['above']:.15g}" if each["below"] is None else f"< {each['below']:.15g}"
-        conditions.append(f"{client.field(each['field'])['name']} {limit}")
-    actions = [
-        "Reset GPU"
-        if a["type"] == "reset"
-        else f"{a['type'].title()} {a.get('name') or a.get('url') or '(needs the token)'}"
-        for a in policy["actions"]
-    ]
-    rows: list[Row] = [("Violation conditions", conditions or ["None"]), ("Isolation mode", ["Manual"])]
-    rows += [("Action on violation", actions or ["None"]), ("Validation after action", ["None"])]
-    rows += [("Validation failure action", ["None"])]
     name = client.group(arguments.group)["name"]
     if not arguments.json:
         print("Policy information")
     for title in [f"GPU ID: {gpu}" for gpu in policy["gpus"] if arguments.verbose] or [name]:
-        if arguments.json:
-            print_tree(["Policy Information", title], tree(rows))
-        else:
-            print_table(("Policy Information", title), [rows])
+        print_titled(("Policy Information", title), rows, as_tree=arguments.json)
     _note_unarmed(policy)
+
+
+def _condition_lines(client: Client, given: Any) -> Iterator[str]:
+    for name, (_, _, operand, label) in CONDITIONS.items():
+        if name in given:
+            yield f"{label} - {given[name]:g}" if operand else label
+    for each in given.get("thresholds", ()):
+        limit = f"> {each['above']:.15g}" if each["below"] is None else f"< {each['below']:.15g}"
+        yield f"{client.field(each['field'])['name']} {limit}"
+
+
+def _action_line(action: Action) -> str:
+    if action["type"] == "reset":
+        return "Reset GPU"
+    return f"{action['type'].title()} {action.get('name') or action.get('url') or '(needs the token)'}"
 
 
 def _listen(client: Client, arguments: argparse.Namespace) -> None:
@@ -150,14 +150,14 @@ def _listen(client: Client, arguments: argparse.Namespace) -> None:
     with closing(client.stream_events(since=past[-1]["seq"])) as events:
         for event in events:
             is_its = group["id"] in (0, event["data"].get("group")) or f"gpu:{event['gpu']}" in group["entities"]
-            if not event["kind"].startswith("policy_") or not is_its:
-                continue
-            lines = [f"Timestamp: {time.ctime(event['time'])}", f"{event['message']}."]
-            if event["kind"] == "policy_violation":
-                condition, value = str(event["data"]["condition"]), event["data"]["value"]
-                lines.append(
-                    f"XID error {value} detected."
-                    if condition == "xid"
-                    else f"{VALUE_LABELS.get(condition, 'Value')}: {value}"
-                )
-            print(json.dumps(event) if arguments.format == "json" else "\n".join(lines), flush=True)
+            if event["kind"].startswith("policy_") and is_its:
+                print(json.dumps(event) if arguments.format == "json" else "\n".join(_event_lines(event)), flush=True)
+
+
+def _event_lines(event: Event) -> Iterator[str]:
+    yield f"Timestamp: {time.ctime(event['time'])}"
+    yield f"{event['message']}."
+    if event["kind"] == "policy_violation":
+        condition, value = str(event["data"]["condition"]), event["data"]["value"]
+        label = VALUE_LABELS.get(condition, "Value")
+        yield f"XID error {value} detected." if condition == "xid" else f"{label}: {value}"

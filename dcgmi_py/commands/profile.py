@@ -7,7 +7,7 @@ import argparse
 from dcgmi_py import Client
 from dcgmi_py.arguments import add_dcgmi_json, add_format, group_named, require
 from dcgmi_py.exits import Exit, Failure
-from dcgmi_py.output import print_columns, print_json, print_tree
+from dcgmi_py.output import print_columns, print_json, print_tree, tree_row
 
 EXAMPLE = "dcgmi_py profile --list"
 COLUMNS = ("Group.Subgroup", "Field ID", "Field Tag")
@@ -43,7 +43,8 @@ def _list(client: Client, arguments: argparse.Namespace) -> None:
     if not (entities := named or client.group(group_named(arguments.group_id) or 0)["entities"]):
         raise Failure(Exit.NO_DATA, "there is no attached GPU to ask: see `dcgmi_py discovery -l -a`")
     # A round names the GPU of any entity, and so of a MIG instance.
-    offer = client.gpu_profiling(next(client.stream_samples([54], entities=entities[:1]))["rows"][0]["gpu"])
+    first_round = next(client.stream_samples(["DCGM_FI_DEV_UUID"], entities=entities[:1]))
+    offer = client.gpu_profiling(first_round["rows"][0]["gpu"])
     if arguments.format == "json":
         print_json(offer)
     if reason := offer["reason"]:
@@ -52,7 +53,6 @@ def _list(client: Client, arguments: argparse.Namespace) -> None:
     names = {field["id"]: field["name"] for field in client.fields()}
     rows = [("A.0", str(field), names[field]) for field in offer["fields"]]  # GPM reads any of them together.
     if arguments.json:
-        cells = [{column: {"value": cell} for column, cell in zip(COLUMNS, row, strict=True)} for row in rows]
-        print_tree([], {f"0_{number}": {"children": row} for number, row in enumerate(cells)})
+        print_tree([], {f"0_{number}": tree_row(COLUMNS, row) for number, row in enumerate(rows)})
     elif arguments.format == "text":
         print_columns([COLUMNS, *rows])

@@ -27,7 +27,7 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
     try:
         held, uuids = _take(client, arguments)
     except (Refused, Unreachable) as error:
-        if not arguments.optional or getattr(error, "code", "too_few_gpus") != "too_few_gpus":
+        if not arguments.optional or (isinstance(error, Refused) and error.code != "too_few_gpus"):
             raise
         note(f"running without a GPU: {error}")
     if uuids and os.environ.get("CUDA_VISIBLE_DEVICES", uuids) != uuids:

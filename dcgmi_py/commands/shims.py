@@ -42,7 +42,7 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
         else:
             _install(root, files)
     except OSError as error:
-        advice = ": run this as root" * isinstance(error, PermissionError)
+        advice = ": run this as root" if isinstance(error, PermissionError) else ""
         raise Failure(Exit.REQUIRES_ROOT if advice else Exit.GENERIC_ERROR, f"{error}{advice}") from None
     print("Run `systemctl daemon-reload`, and restart the service, if you use it.")
 
@@ -50,12 +50,13 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
 def _install(root: Path, files: dict[Path, str]) -> None:
     if any(character.isspace() for character in sys.executable):
         raise Failure(Exit.NOT_SUPPORTED, f"a script cannot start {sys.executable!r}, as its path has a space")
-    folders = [root / folder for folder in PROGRAM_FOLDERS] + [*map(Path, os.get_exec_path())] * (root == Path("/"))
+    folders = [root / folder for folder in PROGRAM_FOLDERS]
+    if root == Path("/"):
+        folders += map(Path, os.get_exec_path())
     taken = [folder / name for folder in folders for name in PROGRAMS] + [root / f / ALIAS for f in UNIT_FOLDERS]
     if others := [path for path in (*taken, *files) if os.path.lexists(path) and not _is_ours(path)]:
-        raise Failure(
-            Exit.IN_USE, f"{others[0]} is not one of these shims, so nothing was installed: remove DCGM first"
-        )
+        message = f"{others[0]} is not one of these shims, so nothing was installed: remove DCGM first"
+        raise Failure(Exit.IN_USE, message)
     os.umask(0o022)  # Users' prologs run these.
     for path, text in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -56,9 +56,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_group(parser)
     add = parser.add_argument
     add("-v", "--verbose", action="store_true", help="one table for each GPU")
-    add(
-        "-u", "--update-interval", metavar="MS", type=number, default=1000, help="with -e (default 1000, and no faster)"
-    )
+    interval = "with -e (default 1000, and no faster)"
+    add("-u", "--update-interval", metavar="MS", type=number, default=1000, help=interval)
     add("-m", "--max-keep-age", type=number, help=argparse.SUPPRESS)  # No report depends on a history.
     add_format(parser)
 
@@ -66,9 +65,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(client: Client, arguments: argparse.Namespace) -> None:
     with exiting_with(duplicate=Exit.DUPLICATE_KEY):
         if arguments.job is not None:
-            _report(
-                client.job(arguments.job), f"Successfully retrieved statistics for job: {arguments.job}.", arguments
-            )
+            title = f"Successfully retrieved statistics for job: {arguments.job}."
+            _report(client.job(arguments.job), title, arguments)
         elif arguments.pid is not None:
             found = client.process(arguments.pid)
             title = f"Successfully retrieved process info for PID: {arguments.pid}."
@@ -102,17 +100,11 @@ def _list(jobs: list[JobEntry], format: str) -> None:
     if format == "json":
         print_json(jobs)
         return
-    rows = [
-        (
-            j["id"],
-            str(j["group"]),
-            str(len(j["uuids"])),
-            timestamp(j["start"]),
-            timestamp(j["end"]) if j["end"] else "running",
-        )
-        for j in jobs
-    ]
-    print_columns([("Job", "Group", "GPUs", "Start", "End"), *rows])
+    rows = [("Job", "Group", "GPUs", "Start", "End")]
+    for job in jobs:
+        end = timestamp(job["end"]) if job["end"] else "running"
+        rows.append((job["id"], str(job["group"]), str(len(job["uuids"])), timestamp(job["start"]), end))
+    print_columns(rows)
 
 
 def _report(job: Job, title: str, arguments: argparse.Namespace) -> None:
@@ -148,10 +140,8 @@ def _row(figures: Figures, label: str, name: str, value: float | str | None) -> 
     reason = figures["missing"].get(name)
     if value is None:
         return label, [reason_text(reason)]
-    return label, [
-        value if isinstance(value, str) else _amount(value),
-        *[f"(some GPUs: {reason_text(reason)})"] * bool(reason),
-    ]
+    text = value if isinstance(value, str) else _amount(value)
+    return label, [text, f"(some GPUs: {reason_text(reason)})"] if reason else [text]
 
 
 def _execution(job: Job, figures: Figures, gpus: list[JobGpu]) -> list[Row]:
@@ -160,14 +150,12 @@ def _execution(job: Job, figures: Figures, gpus: list[JobGpu]) -> list[Row]:
         for gpu in gpus
         for gap in gpu["gaps"]
     ]
-    count = figures["process_count"]
+    count = f"more than {figures['process_count']}" if figures["more_processes"] else figures["process_count"]
     return [
         ("Start Time", [time.ctime(job["start"])]),
         ("End Time", [time.ctime(job["end"]) if job["end"] else "Still Running"]),
         ("Total Execution Time (sec)", [f"{job['duration_s']:.2f}"]),
-        _row(
-            figures, "No. of Processes", "process_count", f"more than {count}" if figures["more_processes"] else count
-        ),
+        _row(figures, "No. of Processes", "process_count", count),
         ("Not Recorded", [f"up to {max(gpu['gap_s'] for gpu in gpus):.1f} s on a GPU", *gaps] if gaps else ["None"]),
     ]
 
@@ -202,7 +190,7 @@ def _processes(gpus: list[JobGpu]) -> list[Row]:
         if gpu["processes"] is None:
             return [("PID", ["needs the token"])]
         for process in gpu["processes"]:
-            rows += [("PID", [f"{process['pid']}" + f" ({_name(gpu)})" * (len(gpus) > 1)])]
+            rows += [("PID", [f"{process['pid']} ({_name(gpu)})" if len(gpus) > 1 else str(process["pid"])])]
             rows += [("    Avg SM Utilization (%)", [_amount(process["sm_percent"])])]
             rows += [("    Avg Memory Utilization (%)", [_amount(process["memory_percent"])])]
     return rows

@@ -8,7 +8,7 @@ from itertools import groupby
 from dcgmi_py import Client
 from dcgmi_py.arguments import add_dcgmi_json, add_format, require, whole_number
 from dcgmi_py.exits import Exit, Failure
-from dcgmi_py.output import Row, counted, print_json, print_table, print_tree, tree
+from dcgmi_py.output import Row, counted, print_json, print_titled
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -60,10 +60,8 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
 def _print(found: Topology | GroupTopology, title: str, rows: list[Row], arguments: argparse.Namespace) -> None:
     if arguments.format == "json":
         print_json(found)
-    elif arguments.json:
-        print_tree(["Topology Information", title], tree(rows))
     else:
-        print_table(("Topology Information", title), [rows])
+        print_titled(("Topology Information", title), rows, as_tree=arguments.json)
 
 
 def _group_rows(summary: GroupTopology) -> list[Row]:
@@ -80,11 +78,14 @@ def _path(path: str | None) -> str:
 
 def _ways(peer: Peer) -> list[str]:
     links = peer["nvlinks"]
+    if links is None:
+        return [_path(peer["path"]), "NVLinks could not be read"]
     if not links:
-        return [_path(peer["path"]), *["NVLinks could not be read"] * (links is None)]
+        return [_path(peer["path"])]
     return [_path(peer["path"]), f"Connected via {counted(len(links), 'NVLINK')} (Links: {_ranges(links)})"]
 
 
 def _ranges(numbers: list[int] | None) -> str:
+    """As in 0 - 3, 8. Within a run, each number is as far from its position as the one before."""
     runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers or ()), lambda item: item[1] - item[0])]
     return ", ".join(f"{run[0]} - {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or UNKNOWN

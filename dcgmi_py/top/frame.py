@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rich.text import Text
 
 from dcgmi_py.top.feeds import LOAD, POWER, POWER_LIMIT, ROUNDS, TEMPERATURE, TOTAL, USED, Feeds, Status, Values
-from dcgmi_py.types import Event, Gpu, GpuProcesses, Incident, Reading
+from dcgmi_py.types import Event, Gpu, GpuProcesses, Incident, Process, Reading
 
 BARS = "▁▂▃▄▅▆▇"  # A full block would run into the row above.
 IN_ASCII = dict(zip(f"{BARS}…", "_.-=+*#~", strict=True))
@@ -73,7 +73,8 @@ def _share(table: list[Text], sections: list[Section], room: int | None) -> list
         if len(table) > room:
             table = [*table[: room - 1], Text(f"{len(table) - room + 1} more GPUs do not fit", "yellow")]
         while len(table) + sum(counts) > room:
-            counts[max(reversed(range(len(counts))), key=counts.__getitem__)] -= 1
+            _, last_of_the_longest = max((count, number) for number, count in enumerate(counts))
+            counts[last_of_the_longest] -= 1
     lines = list(table)
     for (title, found, remark), count in zip(sections, counts, strict=True):
         remarks = [f"{len(found) - count} more not shown" if count < len(found) else "", remark]
@@ -164,7 +165,9 @@ def _figure(gauge: Gauge, readings: Readings) -> str:
         return "-"
     limit = _value(readings, gauge.limit) if gauge.limit else None
     is_injected = any(readings[field].get("injected") for field in readings if field in (gauge.field, gauge.limit))
-    return "/".join(gauge.number(n) for n in (value, limit) if n is not None) + gauge.unit + "*" * is_injected
+    return (
+        "/".join(gauge.number(n) for n in (value, limit) if n is not None) + gauge.unit + ("*" if is_injected else "")
+    )
 
 
 def _cell(gauge: Gauge, history: list[Readings], bars: int) -> Text:
@@ -183,7 +186,7 @@ def _incidents(status: Status) -> Section:
         label = "acked" if incident["acknowledged"] else incident["severity"]
         style = "dim" if incident["acknowledged"] else STYLES.get(label, ALARM)
         where = "Node" if incident["gpu"] is None else f"GPU {incident['gpu']}"
-        drill = "(injected) " * incident["injected"]
+        drill = "(injected) " if incident["injected"] else ""
         return Text.assemble((f"  {label:<9}", style), f"{where}: ", drill, incident["message"])
 
     worst_first = sorted(status.incidents, key=lambda i: (bool(i["acknowledged"]), i["severity"] != "failure"))
@@ -193,12 +196,7 @@ def _incidents(status: Status) -> Section:
 def _processes(status: Status, on: dict[str, GpuProcesses]) -> Section:
     entries = {gpu["id"]: on.get(gpu["uuid"] or "") for gpu in status.gpus if gpu["state"] != "detached"}
     counted = {gpu: entry for gpu, entry in entries.items() if entry and entry["count"] is not None}
-    lines = [
-        Text(f"  GPU {gpu:<4} pid {each['pid']:<8} {'-' if size is None else f'{size / 2**20:.0f} MiB':>10}")
-        for gpu, entry in counted.items()
-        for each in entry["processes"] or ()
-        for size in [each["memory_bytes"]]
-    ]
+    lines = [_process(gpu, each) for gpu, entry in counted.items() for each in entry["processes"] or ()]
     remarks = []
     if unlisted := sum(entry["count"] or 0 for entry in counted.values() if entry["processes"] is None):
         remarks.append(f"{unlisted}, listed only with the token")
@@ -206,6 +204,11 @@ def _processes(status: Status, on: dict[str, GpuProcesses]) -> Section:
         remarks.append(f"not known on GPU {','.join(unknown)}")
     nothing = "" if lines else "none" if entries else "not known"
     return Section("Processes", lines, "; ".join(remarks) or nothing)
+
+
+def _process(gpu: int, process: Process) -> Text:
+    size = "-" if process["memory_bytes"] is None else f"{process['memory_bytes'] / 2**20:.0f} MiB"
+    return Text(f"  GPU {gpu:<4} pid {process['pid']:<8} {size:>10}")
 
 
 def _events(status: Status, remark: str) -> Section:

@@ -85,3 +85,7 @@ def test_the_script_has_every_command_and_needs_neither_an_engine_nor_rich():
     assert all(f"'{name} '*)" in done.stdout for name in COMMANDS)
     assert re.search(r"\| +argparse$", done.stderr, re.MULTILINE)
     assert not re.search(r"\| +rich\b", done.stderr)
+
+
+def test_a_description_has_its_default_filled_in():
+    assert "the interval (default 1000)" in run([command("dcgmi_py"), "completion", "fish"]).stdout
