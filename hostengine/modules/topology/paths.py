@@ -1,0 +1,81 @@
+"""The paths between the GPUs, and their CPUs."""
+
+import asyncio
+from collections.abc import Iterable, Mapping, Sequence
+from typing import cast
+
+from dcgmi_py import types
+from hostengine.core.errors import Code, Refusal
+from hostengine.core.fields import Missing, Value
+from hostengine.core.inventory import Gpu
+from hostengine.core.records import LINKS, PATHS, PLACE, Link, Place
+from hostengine.engine import Engine
+
+Values = Mapping[int, Value]
+
+
+async def of_gpu(engine: Engine, gpu: Gpu) -> types.Topology:
+    if not gpu.is_attached:
+        return types.Topology(gpu=gpu.id, cpus=None, peers=[])
+    survey = await take_survey(engine, engine.node.inventory.attached)
+    return topology_of(gpu, survey if gpu in survey else {gpu: await engine.requests.read(gpu, [PLACE.id, LINKS.id])})
+
+
+async def of_group(engine: Engine, group: int) -> types.GroupTopology:
+    survey = await take_survey(engine, engine.node.gpus_under(group))
+    found = [topology_of(gpu, survey) for gpu in survey]
+    cpus, paths = [each["cpus"] for each in found], [peer["path"] for each in found for peer in each["peers"]]
+    is_whole = bool(found) and len(found) == len(engine.node.gpus_under(group))
+    knows_cpus = is_whole and None not in cpus
+    return types.GroupTopology(
+        gpus=[gpu.id for gpu in survey],
+        cpus=sorted({cpu for each in cpus for cpu in each or ()}) if knows_cpus else None,
+        numa_optimal=all(each == cpus[0] for each in cpus) if knows_cpus else None,
+        worst_path=max(paths, key=PATHS.index, default=None) if is_whole and None not in paths else None,
+    )
+
+
+async def take_survey(engine: Engine, gpus: Sequence[Gpu], more: Iterable[int] = ()) -> dict[Gpu, Values]:
+    """Of those that answer."""
+
+    async def read(gpu: Gpu) -> Values | None:
+        try:
+            return await engine.requests.read(gpu, {PLACE.id, LINKS.id, *more})
+        except Refusal as refusal:
+            if refusal.code is Code.LIMIT:
+                raise
+            return None
+
+    answers = await asyncio.gather(*map(read, gpus))
+    return {gpu: values for gpu, values in zip(gpus, answers, strict=True) if values and gpu.is_attached}
+
+
+def links_in(values: Values) -> tuple[Link, ...] | None:
+    """None if they could not be read."""
+    links = values[LINKS.id]
+    if isinstance(links, Missing):
+        return () if links is Missing.NOT_SUPPORTED else None
+    return cast(tuple[Link, ...], links)
+
+
+def topology_of(gpu: Gpu, survey: Mapping[Gpu, Values]) -> types.Topology:
+    place = cast(Place | Missing, survey[gpu][PLACE.id])
+    cpus, paths = (None, {}) if isinstance(place, Missing) else (place.cpus, place.paths)
+    peers = [
+        types.Peer(
+            gpu=peer.id,
+            path=paths.get(peer.binding.bus_id),
+            nvlinks=_links_between(links_in(survey[gpu]), links_in(values), peer),
+        )
+        for peer, values in survey.items()
+        if peer is not gpu
+    ]
+    return types.Topology(gpu=gpu.id, cpus=list(cpus) if cpus else None, peers=peers)
+
+
+def _links_between(own: Sequence[Link] | None, theirs: Sequence[Link] | None, peer: Gpu) -> list[int] | None:
+    if own is None or theirs is None:
+        return None
+    # Through the switches, two GPUs have as many links as the one with fewer.
+    switched = [link.number for link in own if link.is_switched][: sum(link.is_switched for link in theirs)]
+    return sorted([*switched, *(link.number for link in own if link.remote == peer.binding.bus_id)])
