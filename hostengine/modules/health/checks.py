@@ -245,10 +245,8 @@ class Health(Module):
 
     def _announce(self) -> None:
         """Journal what a watch covers: each incident when it is raised, when it gets worse, and when it goes."""
-        node, watched = (
-            self._node,
-            [*self.systems.items(), *([(None, SYSTEMS)] if self._watches else [])],
-        )
+        node = self._node
+        watched = [*self.systems.items(), *([(None, SYSTEMS)] if self._watches else [])]
         current = {i.key: i for gpu, systems in watched for i in self.of([gpu], systems) if not i.is_quiet}
         for key, old in self._announced.items():
             if key not in current:
