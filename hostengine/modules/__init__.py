@@ -44,5 +44,5 @@ class Modules:
         node.modules += [self.operations, Expiry(node)]
 
     def _faults(self, gpu: Gpu, values: Mapping[int, Value]) -> list[str]:
-        user = self.diagnostics.user_of(gpu)
-        return self.health.failures(gpu, values) + [f"it is in use by {user}"] * bool(user)
+        faults, user = self.health.failures(gpu, values), self.diagnostics.user_of(gpu)
+        return [*faults, f"it is in use by {user}"] if user else faults

@@ -34,10 +34,13 @@ async def set_paused(engine: Engine, is_paused: bool) -> None:
         word = "paused" if is_paused else "resumed"
         node.notices.append(Notice(f"profiling_{word}", f"profiling is {word}"))
         # NVML has no call that gives the counters back, so the processes that may have taken them are replaced.
-        for session in node.supervisor.sessions if is_paused else ():
-            session.is_superseded = True
+        if is_paused:
+            for session in node.supervisor.sessions:
+                session.is_superseded = True
         engine.refresh()
-    if is_paused and not await engine.until(
-        lambda: not any(s.is_superseded for s in node.supervisor.sessions), RELEASE_S
-    ):
+
+    def is_released() -> bool:
+        return not any(session.is_superseded for session in node.supervisor.sessions)
+
+    if is_paused and not await engine.until(is_released, RELEASE_S):
         raise Refusal(Code.NO_ANSWER, "profiling is paused, but the driver process that had the counters has not ended")

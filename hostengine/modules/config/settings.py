@@ -22,6 +22,12 @@ COMPUTE_MODES = ("default", "prohibited", "exclusive_process")
 DEFAULT_CLOCKS = (0, 0)
 MIN_POWER, MAX_POWER = named("POWER_MGMT_LIMIT_MIN"), named("POWER_MGMT_LIMIT_MAX")
 CLOCK_PAIRS, MAX_CLOCK = named("SUPPORTED_CLOCKS"), named("MAX_SM_CLOCK")
+# The fields that a new value is held against.
+LIMITS = {
+    "power_limit_w": (MIN_POWER, MAX_POWER),
+    "locked_clocks_mhz": (MAX_CLOCK,),
+    "application_clocks_mhz": (CLOCK_PAIRS,),
+}
 ECC, PERSISTENCE = named("ECC_MODE"), named("PERSISTENCE_MODE")
 SHOWN = (*(field for fields in SETTINGS.values() for field in fields), ECC, PERSISTENCE)
 
@@ -34,7 +40,9 @@ def current(name: str, values: Mapping[int, Value]) -> SettingValue | Missing:
         return reason
     if name == "compute_mode":
         return COMPUTE_MODES[int(found[0])]
-    return (found[0], found[1]) if len(found) == 2 else bool(found[0]) if name == "ecc_mode" else float(found[0])
+    if name == "ecc_mode":
+        return bool(found[0])
+    return (found[0], found[1]) if len(found) == 2 else float(found[0])
 
 
 def agrees(found: SettingValue, wanted: SettingValue) -> bool:
@@ -46,18 +54,19 @@ def agrees(found: SettingValue, wanted: SettingValue) -> bool:
 def as_text(value: SettingValue) -> str:
     if isinstance(value, tuple):
         return f"{value[0]},{value[1]}"
-    return (
-        ("on" if value else "off")
-        if isinstance(value, bool)
-        else f"{value:g}"
-        if isinstance(value, float)
-        else str(value)
-    )
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def fields_to_check(settings: Settings) -> list[int]:
+    """The pairs of clocks take many calls, so they are read only if they are needed."""
+    fields = [*SHOWN, MIN_POWER, MAX_POWER, MAX_CLOCK]
+    return [*fields, CLOCK_PAIRS] if any("clocks" in name for name in settings) else fields
 
 
 def check(gpu: Gpu, name: str, value: Any, values: Mapping[int, Any]) -> None:
-    limits = {"power_limit_w": [MIN_POWER, MAX_POWER], "locked_clocks_mhz": [MAX_CLOCK]}.get(name, [])
-    limits += [CLOCK_PAIRS] * (name == "application_clocks_mhz")
+    limits = LIMITS.get(name, ())
     if reason := next((values[f] for f in (*SETTINGS[name], *limits) if isinstance(values[f], Missing)), None):
         message = f"cannot set {name} on GPU {gpu.id}: {reason.replace('_', ' ')}. Nothing was changed"
         raise Refusal(CODES.get(reason, Code.CONFIG_FAILED), message)

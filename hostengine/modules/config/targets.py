@@ -17,13 +17,9 @@ from hostengine.core.sessions import Session
 from hostengine.core.states import GpuState, Notice
 from hostengine.engine import Engine
 from hostengine.modules.config.settings import (
-    CLOCK_PAIRS,
     CODES,
     DEFAULT_CLOCKS,
     ECC,
-    MAX_CLOCK,
-    MAX_POWER,
-    MIN_POWER,
     PERSISTENCE,
     SETTINGS,
     SHOWN,
@@ -32,6 +28,7 @@ from hostengine.modules.config.settings import (
     as_text,
     check,
     current,
+    fields_to_check,
 )
 
 DRIFT_INTERVAL_S = 2
@@ -128,9 +125,8 @@ class Config(Module):
             target.drift ^= {name}
             kind = "config_drift" if name in target.drift else "config_drift_cleared"
             text = f"has {name} {as_text(found)}, and its target is {as_text(wanted)}"
-            self._node.notices.append(
-                gpu.notice(kind, text, setting=name, current=as_text(found), target=as_text(wanted))
-            )
+            notice = gpu.notice(kind, text, setting=name, current=as_text(found), target=as_text(wanted))
+            self._node.notices.append(notice)
 
     async def _restore(self, gpu: Gpu, target: Target) -> None:
         """Without persistence mode, the driver forgets the settings whenever our process is its last client to go."""
@@ -150,8 +146,7 @@ class Config(Module):
     async def _apply(self, wanted: Mapping[Gpu, Settings], kind: str) -> list[types.Config]:
         bindings, before = {gpu: gpu.binding for gpu in wanted}, dict[Gpu, dict[int, Value]]()
         for gpu, settings in wanted.items():
-            limits = [MIN_POWER, MAX_POWER, MAX_CLOCK, *[CLOCK_PAIRS] * any("clocks" in name for name in settings)]
-            before[gpu] = dict((await self._engine.requests.send(gpu, [*SHOWN, *limits])).values)
+            before[gpu] = dict((await self._engine.requests.send(gpu, fields_to_check(settings))).values)
             for name, value in settings.items():
                 check(gpu, name, value, before[gpu])
         self._busy += 1
@@ -174,11 +169,7 @@ class Config(Module):
                 for gpu in (gpu for gpu, settings in wanted.items() if name in settings):
                     old = current(name, before[gpu])
                     if isinstance(old, Missing):  # Then the best guess is what this engine set last.
-                        old = (
-                            self.targets[gpu].settings.get(name, DEFAULT_CLOCKS)
-                            if gpu in self.targets
-                            else DEFAULT_CLOCKS
-                        )
+                        old = self._wanted(gpu).get(name, DEFAULT_CLOCKS)
                     elif agrees(old, wanted[gpu][name]):
                         continue
                     undo.append((gpu, name, old))
@@ -216,17 +207,19 @@ class Config(Module):
 
     def _remember(self, gpu: Gpu, settings: Settings, kind: str) -> None:
         target = self.targets.setdefault(gpu, Target(self._node.supervisor.main))
-        target.settings = {
-            name: value for name, value in (target.settings | settings).items() if value != DEFAULT_CLOCKS
-        }
+        merged = target.settings | settings
+        target.settings = {name: value for name, value in merged.items() if value != DEFAULT_CLOCKS}
         target.drift &= target.settings.keys()
         if not target.settings:
             del self.targets[gpu]
         texts = {name: as_text(value) for name, value in settings.items()}
         self._node.notices.append(gpu.notice(kind, f"has {', '.join(map(' '.join, texts.items()))}", **texts))
 
+    def _wanted(self, gpu: Gpu) -> Settings:
+        return self.targets[gpu].settings if gpu in self.targets else {}
+
     def _view(self, gpu: Gpu, values: Mapping[int, Value]) -> types.Config:
-        wanted = self.targets[gpu].settings if gpu in self.targets else {}
+        wanted = self._wanted(gpu)
         found = {name: current(name, values) for name in SETTINGS}
         known = {name: value for name, value in found.items() if not isinstance(value, Missing)}
         is_pending = "ecc_mode" in known and not isinstance(values[ECC], str) and values[ECC] != known["ecc_mode"]

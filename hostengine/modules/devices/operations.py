@@ -40,7 +40,9 @@ class Operations(Module):
     def review(self, now: float) -> None:
         """Finishes a reset that has met its deadline, or has outlived its engine."""
         node = self._node
-        for bus_id, reset in () if self._current else node.definitions.resets.items():
+        if self._current:
+            return
+        for bus_id, reset in node.definitions.resets.items():
             driver, gpu = node.host.cards.get(bus_id, "absent"), node.inventory.in_slot(bus_id)
             if not reset.is_overdue:
                 self._owe(bus_id, replace(reset, is_overdue=True))

@@ -6,13 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 from hostengine.core.declared import Gap, Increase, Job, Spread, Tally, Usage
-from hostengine.core.fields import Missing
+from hostengine.core.fields import FIELDS, Missing
 from hostengine.core.inventory import Gpu
 from hostengine.core.node import Node
 from hostengine.core.records import PROCESSES, Process
 from hostengine.modules.jobs.figures import COUNTERS, GAUGES
 
-FIELDS = (*GAUGES.values(), *COUNTERS, PROCESSES.id)
+RECORDED = (*GAUGES.values(), *COUNTERS, PROCESSES.id)
+# A profiling field needs two readings, some time apart.
+INSTANT_FIELDS = [field for field in RECORDED if not FIELDS[field].is_profiling]
 GAP_S = 5  # Or three intervals. A shorter wait for a sample is no gap.
 GAPS = 32
 XIDS = 10
@@ -22,7 +24,7 @@ Samples = list[tuple[int, float, Any]]  # Each field, with the time and the valu
 
 
 def samples_of(node: Node, gpu: Gpu, now: float) -> Samples:
-    return [(field, node.sampled_at(gpu, field), node.latest(gpu, field, now)) for field in FIELDS]
+    return [(field, node.sampled_at(gpu, field), node.latest(gpu, field, now)) for field in RECORDED]
 
 
 class Recorder:
@@ -46,8 +48,8 @@ class Recorder:
     def closed(self, now: float, skipping: Container[str]) -> Job:
         """A snapshot that also states the gaps which are still open."""
         job, time = self.snapshot(), now + self._node.clock_offset
-        for uuid, tally in job.tallies.items() if job.end is None else ():
-            if uuid not in skipping and (reason := self._gap_reason(uuid, now)):
+        for uuid, tally in job.tallies.items():
+            if job.end is None and uuid not in skipping and (reason := self._gap_reason(uuid, now)):
                 _add_gap(tally, time, reason)
         return job
 
@@ -55,7 +57,8 @@ class Recorder:
         """What the counters do from here until the GPU is seen again may not be this job's doing."""
         if (before := self.interruptions.get(uuid)) != reason:
             if before:
-                _add_gap(tally := self.tallies[uuid], time := now + self._node.clock_offset, before)
+                tally, time = self.tallies[uuid], now + self._node.clock_offset
+                _add_gap(tally, time, before)
                 tally.seen_until = time
             self.interruptions[uuid] = reason
             self._last = {key: sample for key, sample in self._last.items() if key[0] != uuid}

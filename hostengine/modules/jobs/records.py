@@ -10,7 +10,6 @@ from hostengine.core import changes, limits, owners
 from hostengine.core.declared import Job, Tally
 from hostengine.core.definitions import Definitions, without
 from hostengine.core.errors import Code, Refusal, quoted, require_range
-from hostengine.core.fields import FIELDS as TABLE
 from hostengine.core.fields import Missing
 from hostengine.core.inventory import Gpu
 from hostengine.core.module import Module
@@ -20,7 +19,7 @@ from hostengine.core.records import PROCESSES
 from hostengine.core.states import GpuState
 from hostengine.core.xids import Raised, meaning
 from hostengine.engine import Engine
-from hostengine.modules.jobs.recorder import FIELDS, Recorder, samples_of
+from hostengine.modules.jobs.recorder import INSTANT_FIELDS, RECORDED, Recorder, samples_of
 
 INTERVAL_S = 1
 STORE_S = 30  # What a crash can lose. It shows as a gap.
@@ -117,15 +116,17 @@ class Jobs(Module):
             if key.startswith(JOB) and job.end is None and key not in self._recorders:
                 self._recorders[key] = Recorder(node, job, INTERVAL_S, job.start - node.clock_offset)
         uuids = {uuid for key, each in self._recorders.items() if key.startswith(JOB) for uuid in each.tallies}
-        yield LiveWatch(FIELDS, INTERVAL_S, gpus=tuple(g.id for g in node.inventory.attached if g.uuid in uuids))
+        yield LiveWatch(RECORDED, INTERVAL_S, gpus=tuple(g.id for g in node.inventory.attached if g.uuid in uuids))
 
         watches = sorted(node.definitions.process_watches.items(), key=lambda watch: -watch[1])
         self._watched = {gpu: watch for watch in watches for gpu in node.gpus_under(watch[0])}
-        yield from (LiveWatch(FIELDS, interval_s, group) for group, interval_s in watches)
+        yield from (LiveWatch(RECORDED, interval_s, group) for group, interval_s in watches)
 
     def hear_xid(self, raised: Raised, now: float) -> None:
         sighting, uuid = raised.sighting, self._node.occupant(raised.sighting.bus_id) or ""
-        for _, recorder in self._running(uuid) if sighting.source != "injected" else ():
+        if sighting.source == "injected":
+            return
+        for _, recorder in self._running(uuid):
             recorder.count_xid(uuid, sighting.code, sighting.time + self._node.clock_offset, raised.times)
             if meaning(sighting.code).severity != "application":  # A crash of the node may well follow.
                 self._store_at = min(self._store_at, now + 1)
@@ -133,8 +134,8 @@ class Jobs(Module):
     def review(self, now: float) -> None:
         node = self._node
         gpus = {node.occupant(gpu.binding.bus_id): gpu for gpu in node.inventory.attached}
-        for uuid, gpu in gpus.items() if self._recorders or self._watched else ():
-            if uuid:
+        for uuid, gpu in gpus.items():
+            if uuid and (self._recorders or self._watched):
                 self._take(gpu, uuid, now)
         for key, recorder in self._recorders.items():
             for uuid in recorder.tallies.keys() - gpus.keys() - self._left.get(key, set()):
@@ -213,9 +214,7 @@ class Jobs(Module):
 
         async def read(gpu: Gpu) -> None:
             with suppress(Refusal):
-                await self._engine.requests.send(
-                    gpu, [f for f in FIELDS if not TABLE[f].is_profiling], timeout_s=EDGE_S
-                )
+                await self._engine.requests.send(gpu, INSTANT_FIELDS, timeout_s=EDGE_S)
 
         await asyncio.gather(*(read(gpu) for gpu in self._node.inventory.attached if gpu.uuid in job.tallies))
         self.review(time.monotonic())
