@@ -1,8 +1,6 @@
 """The main thread: takes orders and sends heartbeats. It makes no NVML call, so that none can silence it."""
 
-import ctypes
 import os
-import signal
 import sys
 import threading
 from contextlib import nullcontext
@@ -16,14 +14,13 @@ from hostengine.driver.device import NVML_ERRORS, describe
 from hostengine.driver.installed import follow_library, load_from
 from hostengine.driver.sampler import Sampler
 from hostengine.driver.turns import Turns
-
-PR_SET_PDEATHSIG = 1
+from hostengine.parent import die_with_parent
 
 
 def serve(arguments: list[str]) -> NoReturn:
     """Talk to the engine on standard input, a socket. The first argument is the module's `initstate` file."""
     # The socket closing says the same, but only this also ends a process that is stopped.
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     threading.excepthook = _crash
     channel = Channel(sys.stdin.fileno())
     roots = [word.removeprefix(ROOT_FLAG) for word in arguments if word.startswith(ROOT_FLAG)]

@@ -1,18 +1,16 @@
 """Reads one order from stdin, runs that test, writes a line of JSON for all it finds, and exits."""
 
-import ctypes
 import json
 import os
-import signal
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from hostengine.parent import die_with_parent
 from hostengine.worker import TESTS
 from hostengine.worker.catalogue import Bench, Faulty, Team
 from hostengine.worker.cuda import CannotRun, Cuda
 
-PR_SET_PDEATHSIG = 1
 CUDA_ERRORS = ("CUDARuntimeError", "CUDADriverError", "CUBLASError")
 # Uncorrectable ECC and NVLink errors. Any other status that comes before the first result may be the installation's.
 HARDWARE_STATUSES = (214, 220)
@@ -20,7 +18,7 @@ UNFIT = ("NOT_INITIALIZED", "ARCH_MISMATCH", "NOT_SUPPORTED", "NO_BINARY")  # Th
 
 
 def serve() -> NoReturn:
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     order, channel = json.loads(sys.stdin.readline()), os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # NCCL and CUDA print there.
 
@@ -41,7 +39,8 @@ def _run(order: dict[str, Any], tell: Callable[..., None]) -> None:
             os.sched_setaffinity(0, cpus)
         gpu = Cuda(order["uuid"], order["bus_id"], order["peers"], lambda: tell(has_loaded=True))
         _try_out(gpu)
-        tell(has_worked=(has_worked := True))
+        has_worked = True
+        tell(has_worked=True)
         if load := TESTS[order["test"]].load:
             load(Bench(gpu, order["settings"], order["team"] and Team(*order["team"]), tell))
         tell(is_whole=True)
