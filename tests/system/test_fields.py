@@ -21,6 +21,11 @@ def test_fields_gives_each_gpu_a_value_or_a_reason_for_every_field(engine):
     ]
 
 
+def test_the_simulator_takes_an_answer_for_a_batched_field_that_it_lacks(engine):
+    engine.sim("answer", 1, "NVML_FI_DEV_PCIE_COUNT_CORRECTABLE_ERRORS", 7)
+    assert [engine.client.readings(gpu, [1501])["readings"][0]["value"] for gpu in (0, 1)] == [None, 7]
+
+
 def test_a_gpu_without_gpm_says_so(engine):
     assert "no GPM" in engine.cli("profile", "-l", exits=220).stderr
 
