@@ -25,3 +25,19 @@ def test_a_field_that_a_card_lacks_has_no_series_and_the_load_moves(engine):
     assert (engine.reporting("DCGM_FI_DEV_ROW_REMAP_FAILURE"), engine.reporting("DCGM_FI_DEV_MEMORY_TEMP")) == ([0], [])
     before = engine.series("DCGM_FI_DEV_POWER_USAGE")
     until(lambda: engine.series("DCGM_FI_DEV_POWER_USAGE") != before)
+
+
+def test_the_series_that_a_healthy_node_lacks_have_their_labels(server, tmp_path):
+    def found(name):
+        return [sample.labels for sample in server.series(f"hostengine_{name}")]
+
+    (tmp_path / "actions").mkdir()
+    (tmp_path / "actions/succeed").write_text("#!/bin/sh\n")
+    (tmp_path / "actions/succeed").chmod(0o700)
+    server.cli("policy", "--set", "0,0", "-T", 95, "--program", "succeed")
+    server.cli("test", "--inject", "--gpuid", 2, "-f", 150, "-v", 99)
+    server.sim("fault", 1, "memory_temperature", 9999)
+    gpu = {"gpu": "2", "UUID": server.client.gpu(2)["uuid"]}
+    until(lambda: found("policy_violated"), [gpu | {"condition": "max_temperature_c", "injected": "true"}])
+    until(lambda: found("policy_actions"), [{"type": "program", "outcome": "succeeded"}])
+    until(lambda: found("dropped_values"), [{"field": "DCGM_FI_DEV_MEMORY_TEMP"}])
