@@ -3,12 +3,12 @@
 import argparse
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from dcgmi_py.arguments import require
 from dcgmi_py.exits import Exit, Failure
-from dcgmi_py.text import decode
+from dcgmi_py.text import read_text
 
-FILE_BYTES = 2**20
 CLOCK_EVENTS = {"hw_slowdown": 8, "sw_thermal": 32, "hw_thermal": 64, "hw_power_brake": 128}
 
 
@@ -51,14 +51,10 @@ def read_models(path: str) -> dict[str, dict[str, str]]:
     """The parameters in a file of DCGM's, by PCI device id."""
     import yaml
 
+    text = read_text(path, partial(Failure, Exit.BAD_USAGE), waits_for_pipe=True)
     try:
-        with open(path, "rb") as file:
-            data = file.read(FILE_BYTES + 1)
-        require(len(data) <= FILE_BYTES, f"{path} is over the limit of {FILE_BYTES // 1024} KiB")
         # Everything stays text, or the id 20e1 would be the number 200.
-        document = yaml.load(decode(data).replace("\xa0", " "), yaml.BaseLoader)
-    except OSError as error:
-        raise Failure(Exit.BAD_USAGE, f"cannot read {path}: {error.strerror}") from None
+        document = yaml.load(text.replace("\xa0", " "), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise Failure(Exit.BAD_USAGE, f"{path} is not YAML: {' '.join(str(error).split())}") from None
     entries = document.get("skus") if isinstance(document, dict) else None

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from dcgmi_py.text import decode
+from dcgmi_py.text import read_text
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -76,21 +76,10 @@ class Value(NamedTuple):
         return f"{self.name}.{key}" if self.name else key
 
 
-def read_text(path: Path) -> str:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(FILE_BYTES + 1)
-    except OSError as error:
-        raise Unusable(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > FILE_BYTES:
-        raise Unusable(f"{path} is over the limit of {FILE_BYTES // 2**20} MiB")
-    return decode(data)
-
-
 def read(path: Path) -> Value:
     import yaml
 
-    text, file = read_text(path), os.fspath(path)
+    text, file = read_text(path, Unusable, FILE_BYTES, waits_for_pipe=True), os.fspath(path)
     try:
         if path.suffix == ".json":
             json.loads(text if text.strip() else "{}", parse_int=str)

@@ -5,7 +5,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from dcgmi_py.doctor.documents import Malformed, read_text
+from dcgmi_py.doctor.documents import FILE_BYTES, Malformed, Unusable
+from dcgmi_py.text import read_text
 
 _USE = re.compile(r"\$(?:(?P<dollar>\$)|(?P<bare>[A-Za-z_]\w*)|\{(?:(?P<name>[A-Za-z_]\w*)(?P<sign>:?[-+?]|(?=\})))?)")
 _SETTING = re.compile(
@@ -17,7 +18,7 @@ _SETTING = re.compile(
 
 def load(file: Path) -> dict[str, str]:
     """The environment wins over the file."""
-    variables, text = dict(os.environ), read_text(file) if os.path.isfile(file) else ""
+    variables, text = dict(os.environ), read_text(file, Unusable, FILE_BYTES) if os.path.isfile(file) else ""
     for setting in _SETTING.finditer(text):
         name, literal, quoted, plain = setting.groups()
         try:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dcgmi_py.locations import join_address
+from dcgmi_py.text import read_text
 from hostengine.export import ExportError
-from hostengine.export.files import read_text
 
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 DEADLINE_S = 10
@@ -27,6 +27,7 @@ def list_pods() -> dict[tuple[str, str], Metadata]:
         raise ExportError("pods' labels and UIDs need an engine that runs in a pod, with $NODE_NAME set")
     import httpx
 
+    token = read_text(ACCOUNT / "token", ExportError).strip()  # Read afresh, as it is rotated.
     try:
         response = httpx.get(
             f"https://{join_address(host, int(port))}/api/v1/pods",
@@ -34,9 +35,9 @@ def list_pods() -> dict[tuple[str, str], Metadata]:
             params={"fieldSelector": f"spec.nodeName={node}", "resourceVersion": "0"},
             headers={
                 "Accept": "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json",
-                "Authorization": f"Bearer {read_text(ACCOUNT / 'token').strip()}",  # Read afresh, as it is rotated.
+                "Authorization": f"Bearer {token}",
             },
-            verify=ssl.create_default_context(cadata=read_text(ACCOUNT / "ca.crt")),
+            verify=ssl.create_default_context(cadata=read_text(ACCOUNT / "ca.crt", ExportError)),
             trust_env=False,
             timeout=DEADLINE_S,
         )

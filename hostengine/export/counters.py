@@ -6,10 +6,10 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
 
+from dcgmi_py.text import read_text
 from hostengine.core.errors import quoted
 from hostengine.core.fields import PUBLIC_FIELDS, Field
 from hostengine.export import ExportError
-from hostengine.export.files import read_text
 
 DEFAULT_FILE = Path(__file__).with_name("default-counters.csv")
 
@@ -64,7 +64,7 @@ class Counters(NamedTuple):
 def load(path: Path) -> Counters:
     found: dict[str, Counter] = {}
     warnings = []
-    for number, name, kind, help in _rows(read_text(path)):
+    for number, name, kind, help in _rows(read_text(path, ExportError)):
         place, spelt = f"{path}, line {number}", name if name in _FIELDS else _SPELLINGS.get(name.upper())
         if not spelt and _ELSEWHERE.fullmatch(name.upper()):
             warnings.append(f"{place}: {name} is left out, as only GPUs and MIG instances are monitored")

@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dcgmi_py.text import read_text
 from hostengine.core.instances import Entity, Instance
 from hostengine.core.inventory import Gpu
 from hostengine.core.node import Node
 from hostengine.export import ExportError
-from hostengine.export.files import read_text
 from hostengine.export.polled import Polled
 from hostengine.export.settings import Settings
 
@@ -53,7 +53,7 @@ def _read_file(path: Path) -> JobFile | None:
     try:
         written = path.lstat().st_mtime_ns
         # Root reads what jobs may have written, and a link could make any file's lines public.
-        lines = [] if path.is_dir() else read_text(path, FILE_BYTES, os.O_NOFOLLOW).split("\n")
+        lines = [] if path.is_dir() else read_text(path, ExportError, FILE_BYTES, follows_link=False).split("\n")
     except OSError:
         return None
     except ExportError as error:

@@ -10,9 +10,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dcgmi_py.text import read_text
 from hostengine.core.errors import quoted
 from hostengine.export import ExportError
-from hostengine.export.files import read_text
 
 CLIENT_AUTH = {
     "NoClientCert": ssl.CERT_NONE,
@@ -62,7 +62,7 @@ def load(path: Path, known: WebConfig | None = None) -> WebConfig:
     import yaml
 
     try:
-        document = yaml.load(read_text(path), yaml.BaseLoader)  # Every value stays text.
+        document = yaml.load(read_text(path, ExportError), yaml.BaseLoader)  # Every value stays text.
         top = _section(document, "the file", ("tls_server_config", "basic_auth_users", "http_server_config"))
         users = _section(top.get("basic_auth_users"), "basic_auth_users")
         if bad := [user for user, hashed in users.items() if not _BCRYPT.fullmatch(str(hashed))]:
@@ -107,10 +107,11 @@ def _tls(folder: Path, found: Any) -> Tls | None:
             raise ValueError(f"{key} must be one of {', '.join(choices)}, not {quoted(name)}")
         return choices[name]
 
-    cert, key, client_ca = (
-        read_text(folder / str(given[f"{name}_file"])) if given.get(f"{name}_file") else str(given.get(name, ""))
-        for name in PEMS
-    )
+    def pem(name: str) -> str:
+        file = given.get(f"{name}_file")
+        return read_text(folder / str(file), ExportError) if file else str(given.get(name, ""))
+
+    cert, key, client_ca = map(pem, PEMS)
     client_auth = choice("client_auth_type", CLIENT_AUTH, "NoClientCert")
     versions = choice("min_version", VERSIONS, "TLS12"), choice("max_version", VERSIONS, "TLS13")
     if not (cert and key):
