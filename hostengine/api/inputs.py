@@ -70,7 +70,8 @@ Interval = Annotated[float, Field(ge=limits.MIN_INTERVAL_S, le=limits.MAX_INTERV
 
 
 class Body(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+    # Only with a length to check does pydantic refuse half a surrogate pair, which can be neither served nor stored.
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, str_max_length=limits.BODY_BYTES)
 
 
 def split_list(values: list[str] | None) -> list[str]:
