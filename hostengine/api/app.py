@@ -1,5 +1,7 @@
 """Puts the routes together, and gives every error the same shape."""
 
+from typing import Any
+
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
@@ -28,6 +30,8 @@ from hostengine.core.errors import Code, Refusal, quoted
 from hostengine.engine import Engine
 from hostengine.modules import Modules
 
+UNKNOWN_ROUTE, INTERNAL = "unknown_route", "internal"  # The codes that are no refusal's.
+
 
 def create_app(engine: Engine, modules: Modules, token: str) -> ASGIApp:
     app = FastAPI(
@@ -41,7 +45,7 @@ def create_app(engine: Engine, modules: Modules, token: str) -> ASGIApp:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.engine, app.state.modules = engine, modules
-    app.openapi = lambda: sse.correct(FastAPI.openapi(app))  # type: ignore[method-assign]
+    app.openapi = lambda: _with_codes(sse.correct(FastAPI.openapi(app)))  # type: ignore[method-assign]
     for module in (
         node,
         groups,
@@ -72,13 +76,20 @@ def create_app(engine: Engine, modules: Modules, token: str) -> ASGIApp:
         if error.status_code == 400:
             return refusal_response(Refusal(Code.INVALID, "the body is not JSON"))
         message = f"there is no route {request.method} {quoted(request.url.path)}: see /openapi.json"
-        return JSONResponse(types.Error(code="unknown_route", message=message), error.status_code)
+        return JSONResponse(types.Error(code=UNKNOWN_ROUTE, message=message), error.status_code)
 
     @app.exception_handler(Exception)
     async def failed(request: Request, error: Exception) -> JSONResponse:
-        return JSONResponse(types.Error(code="internal", message="the engine failed: see its log"), 500)
+        return JSONResponse(types.Error(code=INTERNAL, message="the engine failed: see its log"), 500)
 
     return Guard(app, token)
+
+
+def _with_codes(document: dict[str, Any]) -> dict[str, Any]:
+    """The client's own type stays `str`, since it also talks to later releases."""
+    codes = {"enum": sorted([*Code, UNKNOWN_ROUTE, INTERNAL]), "description": "A later release may add codes."}
+    document["components"]["schemas"]["Error"]["properties"]["code"] |= codes
+    return document
 
 
 def _describe(error: RequestValidationError) -> str:
