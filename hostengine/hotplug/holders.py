@@ -39,7 +39,7 @@ class Census(NamedTuple):
 def take_census(root: Path, minors: Mapping[int, str]) -> Census:
     """`minors` has the cards whose numbers are known. The engine and its driver processes are left out."""
     proc, cards = root / "proc", _cards_by_node(root, minors)
-    pattern = re.compile(rf"(?:{re.escape(str(root.resolve()))})?/dev/(nvidia\S*|dri/\S+)")
+    pattern = re.compile(rf"(?:{re.escape(str(root.resolve()))})?/dev/(nvidia[!-~]*|dri/[!-~]+)")
     own = int(os.readlink(proc / "self")) if (proc / "self").is_symlink() else os.getpid()
     processes, hidden = [], 0
     for pid in sorted(int(name) for name in _names(proc) if name.isdecimal()):
@@ -96,8 +96,8 @@ def _nodes(process: Path, pattern: re.Pattern[str]) -> Iterator[str]:
             elif match := pattern.match(target):
                 yield match[1]
     maps = _text(process / "maps")  # A mapping keeps a file open after its descriptor is closed.
-    for line in maps.splitlines() if "/dev/nvidia" in maps else ():
-        if match := pattern.match(line.split(maxsplit=5)[-1]):
+    for line in maps.split("\n") if "/dev/nvidia" in maps else ():  # A file's name may have any other line end.
+        if "/dev/" in line and (match := pattern.match(line.split(maxsplit=5)[-1])):
             yield match[1]
 
 
