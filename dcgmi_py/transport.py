@@ -61,7 +61,7 @@ class Transport:
         with self._exchange("GET", path, None, query, max(self._timeout_s, STREAM_SILENCE_S)) as response:
             for line in response:
                 if line.startswith(b"event: error"):
-                    raise Refused(404, **json.loads(next(response).removeprefix(b"data:")))
+                    raise Refused(404, **json.loads(response.readline().removeprefix(b"data:")))
                 if line.startswith(b"data:"):
                     yield json.loads(line.removeprefix(b"data:"))
         raise Unreachable(f"the engine at {self._address} ended the stream: it is stopping")
