@@ -32,8 +32,8 @@ def read_text(
 
 
 def decode(data: bytes) -> str:
-    """From any usual encoding, and with \\n for any line end."""
-    return re.sub(r"\r+\n?", "\n", _characters(data).replace("\ufeff", "").rstrip("\x1a"))
+    """From any usual encoding, and with \\n for any line end. Converting twice for Windows gives \\r\\r\\n."""
+    return re.sub(r"\r?\r\n|\r", "\n", _characters(data).replace("\ufeff", "").rstrip("\x1a"))
 
 
 def _characters(data: bytes) -> str:

@@ -55,7 +55,7 @@ def read_models(path: str) -> dict[str, dict[str, str]]:
     try:
         # Everything stays text, or the id 20e1 would be the number 200.
         document = yaml.load(text.replace("\xa0", " "), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, OverflowError, ValueError) as error:  # The last two are bad escapes.
         raise Failure(Exit.BAD_USAGE, f"{path} is not YAML: {' '.join(str(error).split())}") from None
     entries = document.get("skus") if isinstance(document, dict) else None
     require(isinstance(entries, list) and entries, f"{path} must have a list `skus`, with an entry for each model")

@@ -44,7 +44,7 @@ class Host:
     def names(self, folder: str) -> list[str]:
         try:
             return sorted(os.listdir(self.path(folder)))
-        except OSError:
+        except (OSError, ValueError):  # A name from a document may have a NUL.
             return []
 
     def has_program(self, name: str) -> bool:

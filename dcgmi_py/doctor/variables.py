@@ -11,7 +11,7 @@ from dcgmi_py.text import read_text
 _USE = re.compile(r"\$(?:(?P<dollar>\$)|(?P<bare>[A-Za-z_]\w*)|\{(?:(?P<name>[A-Za-z_]\w*)(?P<sign>:?[-+?]|(?=\})))?)")
 _SETTING = re.compile(
     r"^[ \t]*(?:export[ \t]+)?([\w.-]+)[ \t]*[=:][ \t]*"
-    r"""(?:'([^']*)'|"((?:\\.|[^"\\])*)"|(.*?)(?:[ \t]+#.*|[ \t]*)$)""",
+    r"""(?:'([^']*)'|"((?:\\.|[^"\\])*)"|(.*))""",
     re.M,
 )
 
@@ -21,9 +21,10 @@ def load(file: Path) -> dict[str, str]:
     variables, text = dict(os.environ), read_text(file, Unusable, FILE_BYTES) if os.path.isfile(file) else ""
     for setting in _SETTING.finditer(text):
         name, literal, quoted, plain = setting.groups()
+        plain = re.split(r"[ \t]#", plain or "")[0].rstrip(" \t")
         try:
             if name not in os.environ:
-                variables[name] = literal or expand(quoted or plain or "", variables)
+                variables[name] = literal or expand(quoted or plain, variables)
         except ValueError as error:
             line = text.count("\n", 0, setting.start()) + 1
             raise Malformed(f"{file}:{line}: {name} {error}") from None
@@ -49,4 +50,6 @@ def expand(text: str, variables: Mapping[str, str]) -> str:
             raise ValueError(f"needs the variable {use['name']}: {word or 'set it'}")
         if sign.endswith("+" if is_set else "-"):
             value = expand(word, variables)
-    return text[: use.start()] + value + expand(text[end:], variables)
+    if len(expanded := text[: use.start()] + value + expand(text[end:], variables)) > FILE_BYTES:
+        raise ValueError("grows too long")  # Each line of a .env file can double it.
+    return expanded

@@ -40,12 +40,14 @@ _FIELDS |= dict.fromkeys(COMPUTED)
 _SPELLINGS = {name.upper(): name for name in sorted(_FIELDS, reverse=True)}  # Capitals win.
 _SPELLINGS |= {str(field.id): field.metric for field in PUBLIC_FIELDS}
 _ELSEWHERE = re.compile(  # DCGM's fields of other devices and of single links.
-    r"DCGM_FI_(IMEX_\w+|\w*BIND_\w*EVENT|\w+_PER_LINK\w*|DEV_(GPU_NVLINK_ERRORS|NVLINK_ERROR|NVLINK_GET_STATE)"
+    r"DCGM_FI_(IMEX_\w+|(?=\w*BIND_)\w*EVENT|(?=\w+_PER_LINK)\w+"
+    r"|DEV_(GPU_NVLINK_ERRORS|NVLINK_ERROR|NVLINK_GET_STATE)"
     r"|DEV_(NVSWITCH|SXID|CPU|SYSIO|MODULE|VGPU|CONNECTX|DIAG|NVLINK_PPCNT|NVLINK_PPRM)_\w+)"
 )
 _MEANT_AS_ROW = re.compile(r"^[^,]*DCGM_|[,;|\"] *(gauge|counter|label) *([,;|\"]|$)", re.IGNORECASE)
 _GAP = r"[\s,;|\"']"
 _ROW = re.compile(rf"{_GAP}*(?P<name>[^\s,;|\"']+){_GAP}*(?P<type>[^\s,;|\"']*)[\"']?\s*[,;|]?(?P<help>.*)", re.DOTALL)
+_QUOTED = re.compile(r'"((?:[^"]|"")*+)"(?:[\s,;|]|"")*+')  # Empty cells may follow it.
 
 
 class Counter(NamedTuple):
@@ -90,13 +92,15 @@ def _rows(text: str) -> Iterator[tuple[int, str, str, str]]:
         line, number = lines[number], number + 1
         if not (row := _ROW.fullmatch(line)) or row["name"].startswith("#"):
             continue
-        start, help = number, row["help"].strip()
+        start, parts = number, [row["help"].strip()]
         # A quoted cell may go on over several lines, but never into another counter's row.
-        while help.startswith('"') and help.count('"') % 2 and number < len(lines) and not _is_row(lines[number]):
-            help, number = f"{help} {lines[number]}", number + 1
-        help = help.rstrip(",;| \t")
-        if len(help) > 1 and help[0] == help[-1] == '"':
-            help = help[1:-1].replace('""', '"')
+        is_open = parts[0].startswith('"') and parts[0].count('"') % 2 == 1
+        while is_open and number < len(lines) and not _is_row(lines[number]):
+            parts.append(lines[number])
+            is_open, number = parts[-1].count('"') % 2 == 0, number + 1
+        help = " ".join(parts).rstrip(",;| \t")
+        if cell := _QUOTED.fullmatch(help):
+            help = cell[1].replace('""', '"')
         yield start, row["name"], row["type"], " ".join(help.replace("\0", "").split())
 
 

@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 import ssl
+from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,7 +26,8 @@ WAITING_LOGINS = 16
 REMEMBERED_LOGINS = 256
 
 _BCRYPT = re.compile(r"\$2[aby]\$(0[4-9]|1[0-6])\$[./A-Za-z0-9]{53}")
-_HEADER = re.compile(r"(?!content-(length|type)|transfer-encoding|connection)[\w-]+: [ -~]*", re.IGNORECASE | re.ASCII)
+_HEADER = re.compile(r"(?!content-(length|type)|transfer-encoding|connection)[\w-]+", re.IGNORECASE | re.ASCII)
+_VALUE = re.compile("[ -~]*")
 
 
 class Tls(NamedTuple):
@@ -42,7 +44,8 @@ class Tls(NamedTuple):
             print(self.key, self.cert, sep="\n", file=file, flush=True)
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
         if self.client_ca:
-            context.load_verify_locations(cadata=self.client_ca)
+            # A bundle's remarks may name its authorities in any alphabet.
+            context.load_verify_locations(cadata=self.client_ca.encode("ascii", "replace").decode())
         return context
 
 
@@ -59,32 +62,43 @@ class WebConfig(NamedTuple):
 
 def load(path: Path, known: WebConfig | None = None) -> WebConfig:
     """A key that is not understood is refused, since ignoring it could leave the port open."""
-    import yaml
-
     try:
-        document = yaml.load(read_text(path, ExportError), yaml.BaseLoader)  # Every value stays text.
-        top = _section(document, "the file", ("tls_server_config", "basic_auth_users", "http_server_config"))
-        users = _section(top.get("basic_auth_users"), "basic_auth_users")
-        if bad := [user for user, hashed in users.items() if not _BCRYPT.fullmatch(str(hashed))]:
+        top = _section(_document(path), "the file", ("tls_server_config", "basic_auth_users", "http_server_config"))
+        users = _texts(top.get("basic_auth_users"), "basic_auth_users")
+        if bad := [user for user, hashed in users.items() if not _BCRYPT.fullmatch(hashed)]:
             raise ValueError(f"the password of {quoted(bad[0])} must be a bcrypt hash, of cost 4 to 16")
         http = _section(top.get("http_server_config"), "http_server_config", ("http2", "headers"))
-        headers = _section(http.get("headers"), "headers")
-        if bad := [name for name, value in headers.items() if not _HEADER.fullmatch(f"{name}: {value}")]:
+        headers = _texts(http.get("headers"), "headers")
+        if bad := [name for name, text in headers.items() if not (_HEADER.fullmatch(name) and _VALUE.fullmatch(text))]:
             raise ValueError(f"the header {quoted(bad[0])} cannot be set to that")
         tls = _tls(path.parent, top.get("tls_server_config"))
         if tls and not (known and known.tls == tls):
             tls.context()
-    except yaml.YAMLError as error:  # Its own text quotes the line, which may hold a key.
-        line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
-        raise ExportError(f"{path}, line {line}: this is not YAML ({getattr(error, 'problem', 'bad text')})") from None
     except ssl.SSLError:
         raise ExportError(f"{path}: the certificates must be PEM, with their own key and no passphrase") from None
     except ValueError as error:
         raise ExportError(f"{path}: {error}") from None
-    config = WebConfig(tls, tuple(users.items()), tuple((k.encode(), str(v).encode()) for k, v in headers.items()))
+    config = WebConfig(tls, tuple(users.items()), tuple((k.encode(), v.encode()) for k, v in headers.items()))
     if known and (dropped := [guard for guard in known.guards if guard not in config.guards]):  # More likely a slip.
         raise ExportError(f"{path} no longer asks for {' or '.join(dropped)}: restart the engine if that is meant")
     return config
+
+
+def _document(path: Path) -> Any:
+    import yaml
+
+    class Loader(yaml.BaseLoader):  # Every value stays text.
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+            if len(mapping := super().construct_mapping(node, deep)) < len(node.value):
+                ((name, _),) = Counter(key.value for key, _ in node.value).most_common(1)
+                raise ValueError(f"{quoted(name)} is given twice")
+            return mapping
+
+    try:
+        return yaml.load(read_text(path, ExportError), Loader)
+    except (yaml.YAMLError, RecursionError, OverflowError) as error:  # Its text quotes the line, which may hold a key.
+        line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
+        raise ExportError(f"{path}, line {line}: this is not YAML ({getattr(error, 'problem', 'bad text')})") from None
 
 
 def _section(found: Any, name: str, keys: Collection[str] | None = None) -> dict[str, Any]:
@@ -97,19 +111,26 @@ def _section(found: Any, name: str, keys: Collection[str] | None = None) -> dict
     return found
 
 
+def _texts(found: Any, name: str, keys: Collection[str] | None = None) -> dict[str, str]:
+    section = _section(found, name, keys)
+    if bad := [key for key, value in section.items() if not (key.isprintable() and isinstance(value, str))]:
+        raise ValueError(f"{quoted(bad[0])} in {name} must be a printable name with a single value")
+    return section
+
+
 def _tls(folder: Path, found: Any) -> Tls | None:
     keys = (*PEMS, *(f"{name}_file" for name in PEMS), "client_auth_type", "min_version", "max_version")
-    if not (given := _section(found, "tls_server_config", keys)):
+    if not (given := _texts(found, "tls_server_config", keys)):
         return None
 
     def choice(key: str, choices: dict[str, Any], default: str) -> Any:
-        if (name := str(given.get(key) or default)) not in choices:
+        if (name := given.get(key) or default) not in choices:
             raise ValueError(f"{key} must be one of {', '.join(choices)}, not {quoted(name)}")
         return choices[name]
 
     def pem(name: str) -> str:
         file = given.get(f"{name}_file")
-        return read_text(folder / str(file), ExportError) if file else str(given.get(name, ""))
+        return read_text(folder / file, ExportError) if file else given.get(name, "")
 
     cert, key, client_ca = map(pem, PEMS)
     client_auth = choice("client_auth_type", CLIENT_AUTH, "NoClientCert")
