@@ -1,10 +1,13 @@
 """Arguments that several commands share."""
 
 import argparse
+import re
 
 from dcgmi_py.client import LEASE_WAIT_S
 from dcgmi_py.exits import Exit, Failure
 from dcgmi_py.locations import API_PORT, is_loopback, split_address
+
+_WHOLE = re.compile("[0-9]{1,20}")  # int() raises its own error at some length.
 
 
 def add_format(parser: argparse.ArgumentParser, *more: str) -> None:
@@ -36,7 +39,7 @@ def comma_list(text: str) -> list[str]:
 
 
 def whole_number(text: str) -> int:
-    if not (text.isascii() and text.isdigit()):
+    if not _WHOLE.fullmatch(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
     return int(text)
 
@@ -45,7 +48,7 @@ def group_named(name: str | None, exit: int = Exit.NOT_CONFIGURED) -> int | None
     """For the commands in which dcgmi also takes a name. None is all GPUs."""
     if name is None or name.lower() in ("all_gpus", "g"):
         return None
-    if not (name.isascii() and name.isdigit()):
+    if not _WHOLE.fullmatch(name):
         raise Failure(exit, f"there is no group {name!r}: give a group's id, or all_gpus")
     return int(name)
 

@@ -9,6 +9,7 @@ from dcgmi_py.locations import split_address
 from hostengine.export.settings import Devices
 
 LOOPBACK = "127.0.0.1"
+DIGITS = 20  # int() raises its own error at some length.
 
 Address = tuple[str, int]
 
@@ -24,7 +25,7 @@ def address(text: str, port: int) -> Address:
 
 def whole_number(low: int, high: int) -> Callable[[str], int]:
     def convert(text: str) -> int:
-        if not (text.isdecimal() and low <= int(text) <= high):
+        if not (text.isdecimal() and len(text) <= DIGITS and low <= int(text) <= high):
             raise ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high}")
         return int(text)
 
@@ -59,10 +60,13 @@ def patterns(text: str) -> tuple[re.Pattern[str], ...]:
         return tuple(map(re.compile, names(text)))
     except re.error as error:
         raise ArgumentTypeError(f"{error.pattern!r} is not a regular expression: {error}") from None
+    except (OverflowError, RecursionError):
+        raise ArgumentTypeError(f"{text!r} repeats too often, or is nested too deeply") from None
 
 
 def devices(text: str) -> Devices:
-    if not re.fullmatch(r"f|[gi](:[0-9]+(-[0-9]+)?(,[0-9]+(-[0-9]+)?)*)?", text):
+    span = f"[0-9]{{1,{DIGITS}}}(-[0-9]{{1,{DIGITS}}})?"
+    if not re.fullmatch(f"f|[gi](:{span}(,{span})*)?", text):
         raise ArgumentTypeError(f"{text!r} is not f, g or i, the last two with ids if wanted, as in g:0,2-4")
     ids = tuple(range(int(part.partition("-")[0]), int(part.rpartition("-")[2]) + 1) for part in names(text[2:]))
     if not all(ids):
