@@ -84,8 +84,8 @@ class Specs:
         devices: dict[str, Verdict] = {}
         for device in spec.get("devices").required().entries():
             name, edits = device.get("name").required(), device.get("containerEdits").required()
-            if not re.fullmatch(r"[\w.:-]+", name.text()):
-                raise name.malformed("may have only letters, digits and _ . : -")
+            if not re.fullmatch(r"[\w.:-]+", name.text(), re.ASCII):
+                raise name.malformed("may have only ASCII letters, digits and _ . : -")
             if (full := f"{kind}={name.text()}") in devices:
                 raise name.malformed("is the name of an earlier device too")
             faults = [*common, *self._outdated(edits), *(self._moved(name.text(), edits) if kind == NVIDIA else ())]

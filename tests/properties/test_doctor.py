@@ -2,6 +2,7 @@
 
 import json
 import os
+import string
 from functools import partial
 from unittest.mock import patch
 
@@ -101,6 +102,14 @@ def test_any_spec_gives_a_finding(gpus, save, text):
     save(text, "etc/cdi/nvidia.yaml")
     findings = cdi.Specs(gpus, cdi.FOLDERS).findings
     assert ("nvidia.yaml" in findings[0].message, is_helpful(findings)) == (True, True)
+
+
+@given(name=st.text("a0_.:-", min_size=1, max_size=3) | printable)
+@example(name="名")
+def test_a_spec_defines_only_names_of_ascii(gpus, save, name):
+    save(yaml.dump(SPEC | {"devices": [{"name": name, "containerEdits": EDITS}]}), "etc/cdi/nvidia.yaml")
+    is_allowed = bool(name) and set(name) <= {*string.ascii_letters, *string.digits, *"_.:-"}
+    assert cdi.Specs(gpus, cdi.FOLDERS).resolve(f"{cdi.NVIDIA}={name}").answer == is_allowed
 
 
 @given(text=spoilt(DAEMON, json.dumps))
