@@ -17,7 +17,7 @@ def test_text_reads_the_same_however_it_is_saved(lines, data):
     assert decode(data.draw(saved(text))) == text
 
 
-@given(st.text("abc °µé€", max_size=20))
+@given(st.lists(st.sampled_from("abc°µé€")).map(" ".join))  # Side by side, some would also be UTF-8.
 def test_text_from_an_old_windows_reads_the_same(text):
     assert decode(text.encode("cp1252")) == text
 
