@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 CONNECT_S = 5
+LONGEST_S = 2_000_000  # A socket counts its timeout in milliseconds, in 31 bits.
 STREAM_SILENCE_S = 15  # The engine says something every 5 s.
 
 
@@ -93,7 +94,7 @@ class Transport:
                 connection.sock.connect(self._socket_path)
             else:
                 connection.connect()
-            connection.sock.settimeout(timeout_s)
+            connection.sock.settimeout(min(timeout_s, LONGEST_S))
             connection.request(method, path, content, headers | {"Content-Type": "application/json"})
             with connection.getresponse() as response:
                 self.simulated = response.getheader(locations.SIMULATED_HEADER) == "true"

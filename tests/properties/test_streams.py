@@ -20,7 +20,7 @@ ERROR = "event: error\n" + sse.data({"code": "unknown_group", "message": "group 
 
 @pytest.fixture
 def hear(monkeypatch):
-    def events_and_end(parts):
+    def events_and_end(parts, timeout_s=15):
         """What the client makes of an answer in these chunks."""
         ours, theirs = socket.socketpair()
         monkeypatch.setattr(HTTPConnection, "connect", lambda connection: setattr(connection, "sock", theirs))
@@ -29,7 +29,7 @@ def hear(monkeypatch):
             ours.sendall(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n%s0\r\n\r\n" % body)
             events = []
             with pytest.raises(ClientError) as end:
-                events.extend(Client().stream_events())
+                events.extend(Client(timeout_s=timeout_s).stream_events())
         return events, end.value
 
     return events_and_end
@@ -56,3 +56,8 @@ def test_events_come_back_wherever_the_chunks_end(hear, sent, fails, data):
 def test_any_stream_ends_with_the_clients_own_error(hear, text):
     events, _ = hear([text.encode(errors="replace")])
     assert len(events) <= text.count("data:")
+
+
+@given(timeout_s=st.integers(15, 10**20))
+def test_any_timeout_that_a_flag_takes_can_be_waited_for(hear, timeout_s):
+    assert hear([sse.data(1).encode()], timeout_s)[0] == [1]
