@@ -78,7 +78,7 @@ class Bench:
         definitions = change(self.node, *arguments)
         self.node.amendments.clear()
         self.node.adopt(definitions)
-        self.node.step(self.now)
+        self.step()
         return definitions
 
     def group(self, *gpus):
@@ -103,8 +103,14 @@ class Bench:
             self.tick()
         return self.now - start
 
-    def tick(self):
-        self.now += TICK_S
+    def tick(self, seconds=TICK_S):
+        self.now += seconds
+        cards = self.poll()
+        self.step()
+        for session in self.supervisor.sessions:
+            self._play(session, cards)
+
+    def poll(self):
         cards = {bus(slot): card for slot, card in self.cards.items()}
         self.node.host = Host(
             self.module,
@@ -113,9 +119,10 @@ class Bench:
             frozenset(Binding(bus_id, card.inode) for bus_id, card in cards.items() if card.inode is not None),
             frozenset(bus_id for bus_id, card in cards.items() if card.leaving),
         )
+        return cards
+
+    def step(self):
         self.node.step(self.now)
-        for session in self.supervisor.sessions:
-            self._play(session, cards)
 
     def _play(self, session, cards):
         if session.stopped_at is not None:
@@ -149,21 +156,24 @@ class Bench:
                     self._identified.add((session, bus_id))
                     self.say(session, Identified(bus_id, Identity(card.uuid, "Bench GPU", card.index, 7)))
                 opened[bus_id] = self.now
-                values = {f: card.read(f) for f in intervals if FIELDS[f].kind is not Kind.EVENT}
-                self.say(session, Readings(bus_id, self.now, 0, values))
+                self.send_readings(session, bus_id, card, intervals)
         return self.say(session, Heartbeat(tuple(stuck)))
+
+    def send_readings(self, session, bus_id, card, fields):
+        values = {f: card.read(f) for f in fields if FIELDS[f].kind is not Kind.EVENT}
+        self.say(session, Readings(bus_id, self.now, 0, values))
 
     def xid(self, slot, code, source="nvml", **more):
         self.node.xids.hear(Sighting(bus(slot), self.now, code, source, **more), self.now)
-        self.node.step(self.now)
+        self.step()
 
     def say(self, session, message):
         if not self.node.hear(session, message, self.now):
-            self.node.step(self.now)
+            self.step()
 
     def exit(self, session, code):
         self.supervisor.exited(session, code, self.now)
-        self.node.step(self.now)
+        self.step()
 
     @property
     def supervisor(self):
