@@ -114,8 +114,11 @@ class Inventory:
             return "vanished"
         if host.cards[bus_id] == "vfio-pci":
             return "vfio-pci"
-        awaits_attach = any(b.bus_id == bus_id and not finding.state for b, finding in findings.items())
-        return "requested" if gpu.reason == "requested" and (latched or awaits_attach) else "unbound"
+        finding = next((finding for binding, finding in findings.items() if binding.bus_id == bus_id), None)
+        was_requested = gpu.reason == "requested"
+        if latched:
+            return "requested" if was_requested or finding else "unbound"
+        return "requested" if was_requested and finding and not finding.state else "unbound"
 
 
 def _is_same(gpu: Gpu, finding: Finding | None) -> bool:

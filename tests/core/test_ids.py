@@ -115,3 +115,9 @@ def test_the_names_of_a_gpu(name, ids):
 def test_a_bad_name_is_refused_with_its_cause(bench, name, cause):
     with pytest.raises(Refusal, match=cause):
         bench.node.find([name])
+
+
+def test_a_gpu_that_is_bound_during_a_requested_detach_is_not_called_unbound(bench):
+    bench.unbind(1)
+    bench.run(1).latch().bind(1)
+    assert bench.run(1).gpus[1].reason == "requested"
