@@ -277,6 +277,7 @@ class Node:
     def _update_gpus(self, findings: dict[Binding, Finding]) -> None:
         latched = self.definitions.is_latched
         departed = self.inventory.update(findings, self.host, latched)
+        self.xids.follow(self.host.bound)
         for gpu in departed:
             self.cache.forget(gpu.binding)
             self.lags.pop(gpu.binding, None)

@@ -3,11 +3,12 @@
 import csv
 import pkgutil
 from collections import Counter, deque
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from hostengine.core.cache import Cache
 from hostengine.core.fields import XID
+from hostengine.core.host import Binding
 from hostengine.core.inventory import Gpu, Inventory
 from hostengine.core.states import Detail, Notice
 
@@ -60,12 +61,15 @@ class Raised(NamedTuple):
     gpu: Gpu | None
     sighting: Sighting
     times: int = 1
+    is_outdated: bool = False  # Its card was unbound while it waited, so it says nothing of the one there now.
 
 
 class Xids:
     def __init__(self, inventory: Inventory, cache: Cache, notices: list[Notice]) -> None:
         self.counts: Counter[tuple[Gpu, int]] = Counter()
-        self.waiting: deque[tuple[Sighting, float]] = deque(maxlen=BACKLOG)  # With when each was heard.
+        # With when each was heard, and the binding whose attach it waits for.
+        self.waiting: deque[tuple[Sighting, float, Binding | None]] = deque(maxlen=BACKLOG)
+        self._bound: dict[str, Binding] = {}
         self._inventory, self._cache, self._notices = inventory, cache, notices
         self._unmatched: dict[tuple[str, int, str], deque[float]] = {}
         self._bursts: dict[tuple[str, int], tuple[float, int]] = {}  # When each began, and how many it has had.
@@ -80,17 +84,22 @@ class Xids:
             others.popleft()
         else:
             self._unmatched.setdefault((bus_id, code, source), deque(maxlen=BACKLOG)).append(time)
-            self.waiting.append((sighting, now))
+            self.waiting.append((sighting, now, None))
+
+    def follow(self, bound: Iterable[Binding]) -> None:
+        self._bound = {binding.bus_id: binding for binding in bound}
 
     def count(self, attaching: Container[str], now: float) -> list[Raised]:
         """An XID from a card that is about to attach waits for that."""
         self._end_bursts(now)
-        alike: dict[Sighting, Raised] = {}
+        alike: dict[tuple[Sighting, bool], Raised] = {}
         for _ in range(len(self.waiting)):
-            sighting, heard_at = self.waiting.popleft()
-            gpu = self._inventory.in_slot(sighting.bus_id)
-            if not (gpu and gpu.is_attached) and sighting.bus_id in attaching and now - heard_at < ID_WAIT_S:
-                self.waiting.append((sighting, heard_at))
+            sighting, heard_at, awaited = self.waiting.popleft()
+            gpu, binding = self._inventory.in_slot(sighting.bus_id), self._bound.get(sighting.bus_id)
+            is_outdated = awaited not in (None, binding)
+            may_wait = sighting.bus_id in attaching and not is_outdated and now - heard_at < ID_WAIT_S
+            if may_wait and not (gpu and gpu.is_attached):
+                self.waiting.append((sighting, heard_at, binding))
                 continue
             if gpu:
                 self.counts[gpu, sighting.code] += 1
@@ -98,8 +107,8 @@ class Xids:
             began, count = self._bursts.get(burst := (sighting.bus_id, sighting.code), (now, 0))
             self._bursts[burst] = (began, count + 1)
             self._notices += [xid_notice(gpu, sighting, now)] if count < BURST else []
-            key = sighting._replace(time=sighting.time // 1)
-            alike[key] = Raised(gpu, sighting, alike[key].times + 1 if key in alike else 1)
+            key = (sighting._replace(time=sighting.time // 1), is_outdated)
+            alike[key] = Raised(gpu, sighting, alike[key].times + 1 if key in alike else 1, is_outdated)
         return list(alike.values())
 
     def _end_bursts(self, now: float) -> None:

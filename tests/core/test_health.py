@@ -315,3 +315,12 @@ def test_an_acknowledgement_outlasts_a_narrower_watch(bench):
         bench.change(health.set_watch, 0, systems, 1)
         bench.run(2)
     assert (bench.found, len(bench.report()["acknowledged"])) == ({}, 1)
+
+
+def test_an_xid_that_waits_for_an_attach_is_not_blamed_on_the_next_card_in_the_slot(bench):
+    bench.init_error = "mismatch"
+    bench.restart().xid(1, 79, "kernel_log")
+    bench.plug(1, 50)
+    bench.init_error = None
+    assert (bench.run(10).found, bench.node.xids.counts) == ({}, {})
+    assert [notice.data["pci_bus_id"] for notice in bench.notices("xid")] == [bus(1)]

@@ -28,7 +28,7 @@ class Faults:
         node, sighting = self._node, raised.sighting
         severity, time = meaning(sighting.code, sighting.is_fatal).severity, sighting.time + node.clock_offset
         binding = next((binding for binding in node.host.bound if binding.bus_id == sighting.bus_id), None)
-        if not binding or severity == "application" or sighting.source == "injected":
+        if not binding or raised.is_outdated or severity == "application" or sighting.source == "injected":
             return
         was_unseen = time < self._started or not (raised.gpu and raised.gpu.is_attached)
         uuid, rule = node.occupant(binding.bus_id) or "", f"xid_{sighting.code}"
