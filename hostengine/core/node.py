@@ -299,8 +299,10 @@ class Node:
 
     def _update_slots(self) -> None:
         remembered = self.definitions.slots
+        found = {gpu.binding.bus_id: gpu.uuid for gpu in self.inventory.attached if gpu.uuid}
         slots = {bus_id: remembered.get(bus_id) for bus_id in self.host.cards}
-        slots |= {gpu.binding.bus_id: gpu.uuid for gpu in self.inventory.attached if gpu.uuid}
+        # A card that has moved is not the one in its old slot, however little is known of that one.
+        slots |= {bus_id: None for bus_id, uuid in remembered.items() if uuid in found.values()} | found
         if not slots.items() <= remembered.items():
             self.amend(lambda definitions: definitions.with_slots(slots))
 

@@ -155,3 +155,12 @@ def test_an_action_that_is_added_during_an_episode_is_taken_once(bench):
         bench.change(policy.set_policy, 0, policy.parse_policy(HOT, actions, 5))
         bench.set({TEMP: 90})
     assert (taken, len(bench.notices("policy_violation"))) == (["page", "drain"], 1)
+
+
+def test_a_card_that_cannot_be_opened_is_not_taken_for_one_that_has_moved_to_another_slot(bench):
+    bench.plug(5, 0)
+    bench.plug(0, 50)
+    bench.cards[0].fault = "lost"
+    bench.run(3)
+    bench.node = type(bench.node)(bench.node.definitions)
+    assert bench.start().run(3).arm(HOT).set({TEMP: 90}, slot=5).story == [(2, "violation")]
