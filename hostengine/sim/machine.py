@@ -72,10 +72,13 @@ class Machine:
             ) from None
 
     def complete(self) -> None:
-        """Add the files that a machine from an earlier release lacks."""
+        """Bring a machine from an earlier release, or an earlier boot of this host, up to date."""
         self._write(KERNEL_LOG, "", replace=False)
         if version := self.world.library:
             self._write(LIBRARY, version, replace=False)
+        if self.world.loaded_at > time.monotonic():
+            with self._changing() as world:
+                world.loaded_at = time.monotonic()
 
     def driver_of(self, card: Card) -> str | None:
         link = self.root / _device(card) / "driver"
@@ -144,7 +147,7 @@ class Machine:
                 raise SimulationError("the module is already loaded" if world.module else "no driver is installed")
             self._write("sys/module/nvidia/initstate", "coming")
             self._write("sys/module/nvidia/version", world.library)
-            world.module, world.loaded_at = world.library, time.time()
+            world.module, world.loaded_at = world.library, time.monotonic()
             self._log(world, f"loading NVIDIA UNIX Open Kernel Module for x86_64  {world.module}")
             for card in world.cards:
                 if not self.driver_of(card):

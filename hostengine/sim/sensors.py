@@ -16,7 +16,7 @@ class Sensors:
     def __init__(self, world: World, card: Card, index: int, part: MigDevice | None = None) -> None:
         self.world, self.index, self.part = world, index, part
         self.card, self.model = card, MODELS[card.model]
-        self.uptime_s = max(0, time.time() - world.loaded_at)
+        self.uptime_s = max(0, time.monotonic() - world.loaded_at)
         speed, phase = 2 * math.pi / (45 + 7 * card.slot), card.slot
         self.load = MEAN_LOAD + SWING * math.sin(speed * self.uptime_s + phase)
         if card.heavy_pid and card.heavy_pid in self.pids:

@@ -48,7 +48,7 @@ class Card:
 class World:
     library: str | None = DEFAULT_DRIVER  # The installed version.
     module: str | None = None  # The loaded version.
-    loaded_at: float = 0
+    loaded_at: float = 0  # Monotonic: a GPU's counters do not follow the wall clock.
     init_s: float | None = 0  # How long nvmlInit takes. With None it hangs.
     is_persistent: bool = True
     is_root: bool = True  # As NVML sees its caller.
