@@ -24,7 +24,7 @@ def command(name):
     return str(Path(sys.executable).with_name(name))
 
 
-def until(probe, expected=True, seconds=30):
+def until(probe, expected=True, seconds=30, pause_s=0.05):
     """Wait for probe() to equal `expected`, or by default to be truthy, and return its value."""
     deadline = time.monotonic() + seconds
     while True:
@@ -32,7 +32,7 @@ def until(probe, expected=True, seconds=30):
         if value if expected is True else value == expected:
             return value
         assert time.monotonic() < deadline, f"got {value!r}, and not {expected!r}"
-        time.sleep(0.05)
+        time.sleep(pause_s)
 
 
 def free_address():

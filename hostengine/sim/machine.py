@@ -87,14 +87,14 @@ class Machine:
     def set_boot_id(self) -> None:
         self._write("proc/sys/kernel/random/boot_id", str(uuid.uuid4()))
 
-    def add(self, model: str, slot: int | None = None) -> Card:
-        """Plug in a new card. The driver binds it, if it is loaded."""
+    def add(self, model: str, slot: int | None = None, known_as: str | None = None) -> Card:
+        """Plug in a card: a new one, unless its UUID is given. The driver binds it, if it is loaded."""
         with self._changing() as world:
             taken = {card.slot for card in world.cards}
             slot = next(n for n in count() if n not in taken) if slot is None else slot
             if slot in taken or not 0 <= slot < MAX_SLOTS:
                 raise SimulationError(f"slot {slot} is not free: there are slots 0 to {MAX_SLOTS - 1}")
-            card = Card(slot, f"GPU-{uuid.uuid4()}", model)
+            card = Card(slot, known_as or f"GPU-{uuid.uuid4()}", model)
             world.cards = sorted([*world.cards, card], key=lambda other: other.slot)
             for name, value in (("vendor", 0x10DE), ("device", MODELS[model].device_id)):
                 self._write(f"{_device(card)}/{name}", f"{value:#06x}")

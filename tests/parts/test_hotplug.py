@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 from hostengine.core.host import Host
 from hostengine.hotplug.sysfs import Sysfs
 from hostengine.sim.machine import Machine, SimulationError
-from tests.harness import can_unshare, run
+from tests.harness import PROJECT, can_unshare, run
 
 FIRST, SECOND = "00000000:18:00.0", "00000000:1F:00.0"
 
@@ -79,6 +80,15 @@ def test_uevents_wake_the_engine_also_after_an_overflow():
     if done.stdout == "no libudev\n":
         pytest.skip("needs libudev")
     assert done.stdout.split() == ["bind", "flood", "unbind"]
+
+
+@pytest.mark.skipif(not can_unshare("-rn"), reason="needs a private network namespace")
+@pytest.mark.parametrize("outer", ["os.readlink('/proc/self/ns/net')", "''"], ids=["the same", "unknown"])
+def test_no_uevent_is_sent_unless_the_outer_namespace_was_left(outer):
+    # In a private one all the same, so that a guard which fails harms nothing.
+    script = f"import os; from tests.parts.send_uevents import send; send({outer}, 'bind')"
+    done = subprocess.run(["unshare", "-rn", sys.executable, "-c", script], cwd=PROJECT, capture_output=True, text=True)
+    assert "RuntimeError: uevents need a private network namespace" in done.stderr
 
 
 def test_one_unreadable_device_hides_nothing(machine):

@@ -1,0 +1,1 @@
+"""Does random harm to the real processes on the simulator, under load: `python -m tests.chaos`."""
