@@ -324,3 +324,11 @@ def test_an_xid_that_waits_for_an_attach_is_not_blamed_on_the_next_card_in_the_s
     bench.init_error = None
     assert (bench.run(10).found, bench.node.xids.counts) == ({}, {})
     assert [notice.data["pci_bus_id"] for notice in bench.notices("xid")] == [bus(1)]
+
+
+def test_an_attach_that_fails_half_way_does_not_clear_an_xid(bench):
+    bench.set({rules.RECOVERY: Missing.NOT_SUPPORTED}).latch().xid(1, 119, "kernel_log")
+    bench.cards[0].fault, bench.node.is_attaching = "hang", True
+    assert bench.run(1).states == {0: "detached", 1: "ok"}
+    bench.cards[0].fault, bench.node.is_attaching = None, False
+    assert bench.run(1).latch(None).run(3).found == {"1:xid_119": "failure"}

@@ -23,6 +23,7 @@ class Faults:
     def __init__(self, node: Node, started: float) -> None:
         self._node, self._started = node, started
         self._all = list(node.definitions.faults)
+        self._was_latched = node.definitions.is_latched  # As of the last update.
 
     def add_xid(self, raised: Raised) -> None:
         node, sighting = self._node, raised.sighting
@@ -40,7 +41,9 @@ class Faults:
         self._all.append(new)
 
     def close_xids(self, gpu: Gpu) -> None:
-        self._all = [replace(f, stay=None) if f.stay == self._node.stay(gpu.binding) else f for f in self._all]
+        """A detach counts as a reset, unless it only takes back a requested attach that has failed."""
+        if not self._was_latched:
+            self._all = [replace(f, stay=None) if f.stay == self._node.stay(gpu.binding) else f for f in self._all]
 
     def xids_of(self, gpu: Gpu, now: float) -> Iterator[Incident]:
         is_calm, stay = self._node.latest(gpu, RECOVERY, now) == 0, self._node.stay(gpu.binding)
@@ -50,6 +53,7 @@ class Faults:
         node, time = self._node, now + self._node.clock_offset
         gpus = {stay: gpu for gpu in node.inventory.attached for stay in (node.stay(gpu.binding), self._boot_of(gpu))}
         stays = {node.stay(binding) for binding in node.host.bound}
+        self._was_latched = node.definitions.is_latched
 
         def updated(fault: Fault) -> Fault:
             gpu = gpus.get(fault.stay or "")
