@@ -1,0 +1,3 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.model.alarms", "tests.model.machine")

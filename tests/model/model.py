@@ -1,0 +1,271 @@
+"""What docs/hotplug.md promises, written plainly. It imports nothing of the engine.
+
+The promises leave open *when* a card is tried and found well or sick. So the model takes that, and the driver's state,
+from the engine, and bounds.py holds both against the truth. All else it works out for itself.
+"""
+
+from dataclasses import dataclass
+from itertools import count
+from typing import NamedTuple
+
+ALL_GPUS = 0
+TEMP = 150
+HISTORY_S = 30
+
+
+class Refused(Exception):
+    """With the API's code."""
+
+
+class Slot(NamedTuple):
+    driver: str | None
+    stay: int | None  # Each bind to nvidia begins another.
+
+
+class Reading(NamedTuple):
+    time: float
+    value: float
+    interval_s: float
+
+
+@dataclass
+class Gpu:
+    id: int
+    slot: str
+    uuid: str | None = None
+    stay: int | None = None  # None while it is detached.
+    state: str = "detached"
+    reason: str | None = None  # Why it is detached.
+    is_provisional: bool = False  # It came with a requested attach that has not succeeded yet.
+
+
+def require(condition, code):
+    if not condition:
+        raise Refused(code)
+
+
+class Model:
+    def __init__(self, expected_gpus):
+        # These outlast a restart.
+        self.expected_gpus = expected_gpus
+        self.is_latched = False
+        self.groups = {}  # The UUIDs in each, pending or not.
+        self.watches = {}  # Each one's group, field and interval.
+        self.policies, self.health = {}, {}  # The conditions and the systems, by group.
+        self.remembered = {}  # The UUID last seen in each slot that has held a card.
+        self.xids = {}  # When each was last raised, by stay and code.
+        self._group_ids, self._watch_ids = count(2), count(1)
+        self.start()
+
+    def start(self):
+        self.is_attaching = False
+        self.driver = "waiting"
+        self.slots, self.bound = {}, {}  # As of the last poll: every card, and the stay of each bound one.
+        self.gpus, self._ids = {}, count()
+        self.cache = {}  # The readings, by stay and field.
+        self._uuids = {}  # By stay, once NVML has opened the card.
+        self._last_opened = {}  # The UUID, by slot.
+
+    # What the engine is told.
+
+    def poll(self, slots):
+        self.slots = slots
+        self.bound = {name: slot.stay for name, slot in slots.items() if slot.stay is not None}
+        self.remembered = dict.fromkeys(slots) | self.remembered
+
+    def open(self, slot, uuid):
+        self._uuids[self.bound[slot]] = self._last_opened[slot] = uuid
+
+    def read(self, slot, values, now):
+        for field, interval_s in self.wanted(slot).items():
+            if field in values:
+                readings = self.cache.setdefault((self.bound[slot], field), [])
+                readings.append(Reading(now, values[field], interval_s))
+                del readings[: -5 * HISTORY_S]
+
+    def follow(self, driver, states):
+        """Take the driver's state, and that of each slot's attached GPU, and draw the consequences."""
+        self.driver = driver
+        for gpu in self.attached:
+            if self.keeps_off or self.bound.get(gpu.slot) != gpu.stay:
+                self._detach(gpu)
+        for slot, state in sorted(states.items()):
+            assert slot in self.bound, "a card that is not bound is attached"
+            assert not self.keeps_off, "a GPU is attached in spite of the latch"
+            self._attach(slot, state)
+        for gpu in self.gpus.values():
+            if gpu.stay is None:
+                gpu.reason = self._why_detached(gpu)
+        if self.is_settled and not self.is_latched:
+            # A card that cannot be opened may be the member that its slot held, so that one stays pending.
+            found = {self.remembered[slot] for slot in self.bound}
+            self.groups = {group: members & found for group, members in self.groups.items()}
+        wanted = {(stay, field) for slot, stay in self.bound.items() for field in self.wanted(slot)}
+        self.cache = {key: readings for key, readings in self.cache.items() if key in wanted}
+
+    def _detach(self, gpu):
+        if not self.is_latched:
+            self.groups = {group: members - {gpu.uuid} for group, members in self.groups.items()}
+        if not gpu.is_provisional:  # A detach counts as a reset, but an attach that fails loses nothing.
+            self.xids = {(stay, code): time for (stay, code), time in self.xids.items() if stay != gpu.stay}
+        gpu.stay, gpu.state, gpu.reason = None, "detached", "requested" if self.is_latched else "unbound"
+
+    def _attach(self, slot, state):
+        uuid = self._uuids.get(self.bound[slot])
+        known = next((gpu for gpu in self.gpus.values() if uuid and gpu.uuid == uuid), None)
+        nameless = next((gpu for gpu in self.gpus.values() if not gpu.uuid and gpu.slot == slot), None)
+        if known and nameless:
+            del self.gpus[nameless.id]
+        if not (gpu := known or nameless):
+            assert all(self.in_slot(other) for other in self.bound if other < slot), "an id is given out of order"
+            gpu = Gpu(next(self._ids), slot)
+            self.gpus[gpu.id] = gpu
+        gpu.slot, gpu.uuid, gpu.stay, gpu.state = slot, uuid, self.bound[slot], state
+        gpu.is_provisional = self.is_latched
+        if uuid:
+            self.remembered = {name: None if old == uuid else old for name, old in self.remembered.items()}
+            self.remembered[slot] = uuid
+
+    # What clients ask for.
+
+    def create_group(self, ids):
+        members = self._joining(ids)
+        self.groups[next(self._group_ids)] = members
+
+    def add_members(self, group, ids):
+        members, joining = self._user_group(group), self._joining(ids)
+        require(not members & joining, "duplicate")
+        members |= joining
+
+    def remove_member(self, group, uuid):
+        members = self._user_group(group)
+        require(uuid in members or any(gpu.uuid == uuid for gpu in self.gpus.values()), "unknown_gpu")
+        require(uuid in members, "not_a_member")
+        members.remove(uuid)
+
+    def delete_group(self, group):
+        self._user_group(group)
+        self.watches = {number: watch for number, watch in self.watches.items() if watch[0] != group}
+        for by_group in (self.groups, self.policies, self.health):
+            by_group.pop(group, None)
+
+    def create_watch(self, group, field, interval_s):
+        self._require_group(group)
+        require(self.members(group) or not self.pending(group), "detached")
+        self.watches[next(self._watch_ids)] = (group, field, interval_s)
+
+    def delete_watch(self, number):
+        require(self.watches.pop(number, None), "unknown_watch")
+
+    def set_policy(self, group, conditions):
+        self._require_group(group)
+        # The docs are silent on a node that has shown no GPU yet. It can be set up before it has a driver.
+        is_new_node = group == ALL_GPUS and not self.gpus and not self.is_latched
+        require(not conditions or self.members(group) or is_new_node, "detached")
+        self.policies[group] = set(conditions)
+
+    def set_health(self, group, systems):
+        self._require_group(group)
+        require(set(systems) <= {"thermal", "memory"}, "invalid")
+        self.health[group] = set(systems)
+
+    def forget_slot(self, slot):
+        require(slot in self.remembered, "unknown_slot")
+        require(slot not in self.slots, "conflict")
+        del self.remembered[slot]
+
+    def _require_group(self, group):
+        require(group == ALL_GPUS or group in self.groups, "unknown_group")
+
+    def _user_group(self, group):
+        require(group != ALL_GPUS, "built_in")
+        self._require_group(group)
+        return self.groups[group]
+
+    def _joining(self, ids):
+        require(all(number in self.gpus for number in ids), "unknown_gpu")
+        gpus = [self.gpus[number] for number in ids]
+        require(all(gpu.state != "detached" for gpu in gpus), "detached")
+        require(all(gpu.uuid for gpu in gpus), "conflict")
+        return {gpu.uuid for gpu in gpus}
+
+    # What clients see.
+
+    @property
+    def keeps_off(self):
+        return self.is_latched and not self.is_attaching
+
+    @property
+    def attached(self):
+        return [gpu for gpu in self.gpus.values() if gpu.stay is not None]
+
+    @property
+    def is_settled(self):
+        return self.driver == "attached" and len(self.attached) == len(self.bound)
+
+    def in_slot(self, slot):
+        return next((gpu for gpu in self.gpus.values() if gpu.slot == slot and gpu.stay is not None), None)
+
+    def _why_detached(self, gpu):
+        if gpu.uuid and self._last_opened[gpu.slot] != gpu.uuid:
+            return "replaced"
+        if gpu.slot not in self.slots:
+            return "vanished"
+        if self.slots[gpu.slot].driver == "vfio-pci":
+            return "vfio-pci"
+        # The docs leave open which of two reasons wins. An unbind during the latch shows only once that is lifted.
+        was_requested, is_bound = gpu.reason == "requested", gpu.slot in self.bound
+        is_requested = (
+            was_requested or is_bound if self.is_latched else was_requested and is_bound and not self.in_slot(gpu.slot)
+        )
+        return "requested" if is_requested else "unbound"
+
+    def members(self, group):
+        return [gpu for gpu in self.attached if group == ALL_GPUS or gpu.uuid in self.groups[group]]
+
+    def pending(self, group):
+        return self.groups.get(group, set()) - {gpu.uuid for gpu in self.attached}
+
+    def wanted(self, slot):
+        """The interval of each field on a bound card. The exporter reads the temperature each second."""
+        if self.keeps_off:
+            return {}
+        gpu, intervals = self.in_slot(slot), {TEMP: 1}
+        for group, field, interval_s in self.watches.values():
+            if group == ALL_GPUS or (gpu and gpu.uuid in self.groups[group]):
+                intervals[field] = min(interval_s, intervals.get(field, interval_s))
+        return intervals
+
+    def last(self, gpu, field):
+        return self.cache.get((gpu.stay, field), [None])[-1]
+
+    def value(self, gpu, field, now):
+        """None if there is none to serve. "Its interval" is taken to be the one that the value was read at."""
+        last = self.last(gpu, field)
+        return last.value if last and gpu.state == "ok" and now - last.time < max(5, 3 * last.interval_s) else None
+
+    def history(self, gpu, field, now):
+        """Of a field that is watched each second: the first reading of each."""
+        firsts = {time // 1: (time, value) for time, value, _ in reversed(self.cache.get((gpu.stay, field), []))}
+        return sorted(sample for sample in firsts.values() if sample[0] >= now - HISTORY_S)
+
+    def node_failures(self, is_loading):
+        failures = {f"slot_empty:{slot}" for slot in self.remembered if slot not in self.slots}
+        if not self.is_latched:
+            if sum(slot.driver in ("nvidia", "vfio-pci") for slot in self.slots.values()) < self.expected_gpus:
+                failures.add("too_few_gpus")
+            if self.bound and self.driver != "attached" and not is_loading:
+                failures.add("driver_unusable")
+        return failures
+
+    def incidents(self, group, now):
+        """Those of the group's GPUs that show at once. XID 79 is fatal, 63 a warning on memory, and 13 a job's own."""
+        found = set()
+        for gpu in self.members(group):
+            if gpu.state != "ok":
+                found.add((gpu.id, "no_answer", "failure"))
+            if (gpu.stay, 79) in self.xids:
+                found.add((gpu.id, "xid_79", "failure"))
+            if "memory" in self.health[group] and now - self.xids.get((gpu.stay, 63), -3600) <= 3600:
+                found.add((gpu.id, "xid_63", "warning"))
+        return found
