@@ -74,6 +74,8 @@ def run(rig, seed, seconds, most_actions):
     rig.is_ending.set()
     for thread in threads:
         thread.join()
+    if rig.violations:
+        return
 
     actions.kill_engine()  # So that the last changes too are read back from the disk.
     for ledger in ledgers:

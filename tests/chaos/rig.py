@@ -39,7 +39,8 @@ class Life:
 class Rig:
     def __init__(self, folder, outer_namespace):
         self.outer_namespace = outer_namespace
-        self.engine = Engine(folder, preset=MODEL)
+        # If the run itself is killed, the engine goes with it.
+        self.engine = Engine(folder, preset=MODEL, wrapper=["setpriv", "--pdeathsig", "KILL"])
         self.disk, self.clock = SmallDisk(self.engine, [MODEL] * len(SLOTS)), FakeClock(folder)
         self.machine = self.engine.machine
         self.life = Life(is_over=True)
