@@ -7,7 +7,7 @@ from hostengine.core.host import Binding, Host
 from hostengine.core.messages import Identity
 from hostengine.core.states import GpuState
 
-MAX_RETRY_S = 5
+MAX_RETRY_S = 4  # A card that is due may have to wait out the trial of a hung one, and must still be tried within 10 s.
 
 
 def retry_delay(failures: int) -> float:

@@ -221,3 +221,13 @@ def test_a_failing_requested_attach_raises_no_problem_and_drops_no_member(bench)
     bench.init_error, bench.node.is_attaching = "mismatch", True
     assert bench.run(2).supervisor.status.reason == "mismatch"
     assert (bench.notices("node_problem"), len(bench.node.pending(group))) == ([], 2)
+
+
+def test_a_lost_gpu_is_tried_every_10_s_even_behind_the_trial_of_a_hung_one():
+    for ticks in range(20):  # The worst is a trial that starts just before the lost one is due.
+        bench = Bench().run(1)
+        lost = bench.cards[0]
+        bench.init_s, lost.fault = 0.75, "lost"
+        bench.run(20 + ticks * TICK_S).cards[1].fault = "hang"
+        for _ in range(4):
+            assert bench.time_until(lambda lost=lost, tries=lost.opened: lost.opened > tries) <= 10
