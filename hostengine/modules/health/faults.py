@@ -46,14 +46,18 @@ class Faults:
             self._all = [replace(f, stay=None) if f.stay == self._node.stay(gpu.binding) else f for f in self._all]
 
     def xids_of(self, gpu: Gpu, now: float) -> Iterator[Incident]:
-        is_calm, stay = self._node.latest(gpu, RECOVERY, now) == 0, self._node.stay(gpu.binding)
-        return (of_xid(gpu, fault, fault.is_doubtful and is_calm) for fault in self._all if fault.stay == stay)
+        stay = self._node.stay(gpu.binding)
+        for fault in self._all:
+            if fault.stay == stay:
+                yield of_xid(gpu, fault, fault.is_doubtful and self._node.latest(gpu, RECOVERY, now) == 0)
 
     def update(self, now: float) -> None:
         node, time = self._node, now + self._node.clock_offset
+        self._was_latched = node.definitions.is_latched
+        if not self._all:
+            return
         gpus = {stay: gpu for gpu in node.inventory.attached for stay in (node.stay(gpu.binding), self._boot_of(gpu))}
         stays = {node.stay(binding) for binding in node.host.bound}
-        self._was_latched = node.definitions.is_latched
 
         def updated(fault: Fault) -> Fault:
             gpu = gpus.get(fault.stay or "")
