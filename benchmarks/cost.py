@@ -1,7 +1,6 @@
 """The engine beside nvitop-exporter, on the same 8 GPUs, each sampled every second: `python -m benchmarks.cost`."""
 
 import re
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ import httpx
 
 from benchmarks import host
 from benchmarks.measures import cpu_ms_each_second, median_ms, memory_mib, print_head, print_row
+from tests import namespaces
 from tests.harness import command, free_address, run, until
 
 GPUS = 8
@@ -60,10 +60,7 @@ def compare(engine, peer, peer_url):
 
 
 def main():
-    # The peer probes the network at its start, so it gets one that has only loopback.
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        script = 'ip link set lo up && exec "$0" -m benchmarks.cost'
-        sys.exit(subprocess.call(["unshare", "--map-root-user", "--net", "sh", "-c", script, sys.executable]))
+    namespaces.enter()  # The peer probes the network at its start, so it gets one that has only loopback.
     with (
         tempfile.TemporaryDirectory() as folder,
         host.engine_on(Path(folder, "engine"), GPUS) as engine,

@@ -1,4 +1,4 @@
-"""Routes for the event journal. An event is shown only once it is stored, so that its number is never used again."""
+"""Routes for the event journal. An event waits to be stored before it is shown, so that a restart keeps its number."""
 
 from collections.abc import AsyncIterator
 from typing import Annotated

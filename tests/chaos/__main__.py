@@ -2,6 +2,7 @@
 
 import argparse
 import shutil
+import subprocess
 import sys
 import tempfile
 from itertools import count
@@ -9,7 +10,7 @@ from math import inf
 from pathlib import Path
 from random import Random
 
-from tests.chaos import namespaces
+from tests import namespaces
 from tests.chaos.actions import KINDS, Actions
 from tests.chaos.calm import Calm
 from tests.chaos.clock import LIBFAKETIME
@@ -33,6 +34,7 @@ def main():
         sys.exit("chaos needs libfaketime: install the package of that name")
 
     outer_namespace = namespaces.enter()
+    subprocess.run(["mount", "-t", "tmpfs", "none", "/dev/shm"], check=True)  # libfaketime leaves files at each kill.
     folder = Path(tempfile.mkdtemp(prefix="chaos-"))
     rig = Rig(folder, outer_namespace)
     rig.say(f"seed {options.seed}, simulated, in {folder}")
