@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 
 from benchmarks import host
-from benchmarks.measures import cpu_ms_each_second, median_ms, memory_mib, print_head, print_row
+from benchmarks.measures import cpu_ms_each_second, median_ms, memory_mib, print_head, print_row, series_in
 from tests import namespaces
 from tests.harness import command, free_address, run, until
 
@@ -22,7 +22,7 @@ SECONDS = 60
 
 def scrape(url):
     with suppress(httpx.TransportError):
-        return httpx.get(url, trust_env=False).text
+        return httpx.get(url, headers={"Accept-Encoding": "identity"}, trust_env=False).text
     return ""
 
 
@@ -48,7 +48,7 @@ def peer_on(folder):
 def compare(engine, peer, peer_url):
     processes, urls = (engine.process, peer), (f"{engine.metrics_url}/metrics", peer_url)
     print_head("engine", "peer")
-    print_row("series", *(len(re.findall(r"^\w", scrape(url), re.MULTILINE)) for url in urls))
+    print_row("series", *(series_in(scrape(url)) for url in urls))
     time.sleep(5)  # For the work of starting to end.
     print_row("CPU, ms a second", *cpu_ms_each_second(processes, SECONDS))
     scrape_both = lambda: [scrape(url) for url in urls]  # noqa: E731

@@ -26,15 +26,20 @@ def cpu_s(process):
 
 def cpu_ms_each_second(processes, seconds, meanwhile=lambda: None):
     """All in the same stretch of time, since this figure swings with the machine's other work."""
-    before = [cpu_s(process) for process in processes]
+    before, began = [cpu_s(process) for process in processes], time.monotonic()
     for _ in range(seconds):
         meanwhile()
         time.sleep(1)
-    return [1000 * (cpu_s(process) - start) / seconds for process, start in zip(processes, before, strict=True)]
+    took_s = time.monotonic() - began
+    return [1000 * (cpu_s(process) - start) / took_s for process, start in zip(processes, before, strict=True)]
 
 
 def memory_mib(process):
     return sum(member.memory_info().rss for member in family(process)) / 2**20
+
+
+def series_in(page):
+    return sum(not line.startswith("#") for line in page.splitlines())
 
 
 def elapsed_s(action):

@@ -1,12 +1,12 @@
 /* An NVML whose GPUS idle H100s answer at once, so that a benchmark measures the caller alone.
- * They have profiling counters and no NVLinks. host.py makes every other function answer "not supported". */
+ * They have profiling counters and every batched field. host.py has other functions say "not supported". */
 #include <stdint.h>
 #include <stdio.h>
 #include <time.h>
 #include <unistd.h>
 
 typedef uintptr_t Gpu; /* Its bus number, which is its index plus one. */
-enum { NOT_SUPPORTED = 3, TIMEOUT = 10, LINK_COUNT = 91, UNSIGNED_64 = 3 };
+enum { TIMEOUT = 10, LINK_COUNT = 91, UNSIGNED_64 = 3 };
 
 #define CALL(name, body, ...) int nvml##name(__VA_ARGS__) { body; return 0; }
 #define NUMBER(name, number) CALL(DeviceGet##name, *out = number, Gpu gpu, unsigned *out)
@@ -46,10 +46,8 @@ int nvmlEventSetWait_v2(void *set, void *event, unsigned ms) { usleep(1000 * ms)
 
 struct Entry { unsigned field, scope; int64_t time, latency; unsigned type, status; uint64_t value; };
 int nvmlDeviceGetFieldValues(Gpu gpu, int count, struct Entry *entries) {
-    for (struct Entry *entry = entries; entry < entries + count; entry++) {
+    for (struct Entry *entry = entries; entry < entries + count; entry++)
         entry->time = time(0) * 1000000, entry->type = UNSIGNED_64, entry->value = entry->field != LINK_COUNT;
-        entry->status = entry->scope ? NOT_SUPPORTED : 0; /* A scope is an NVLink. */
-    }
     return 0;
 }
 

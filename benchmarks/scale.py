@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import host
-from benchmarks.measures import cpu_ms_each_second, median_ms, memory_mib, print_head, print_row
+from benchmarks.measures import cpu_ms_each_second, median_ms, memory_mib, print_head, print_row, series_in
 from hostengine.core.cache import Cache
 from hostengine.core.fields import PUBLIC_FIELDS, Kind
 from hostengine.core.host import Binding
@@ -41,7 +41,8 @@ def compare(name, start, watches=0):
             for number in range(watches * times):
                 watch(client, number)
         time.sleep(3)
-        print_row(f"{name}: CPU, ms a second", *cpu_ms_each_second(processes, SECONDS))
+        print_row(f"{name}: series", *(series_in(engine.scrape()) for engine in engines))
+        print_row("  CPU, ms a second", *cpu_ms_each_second(processes, SECONDS))
         scrape = lambda: [engine.scrape() for engine in engines]  # noqa: E731
         print_row("  when scraped each second", *cpu_ms_each_second(processes, SECONDS, scrape))
         print_row("  memory, MiB resident", *map(memory_mib, processes))

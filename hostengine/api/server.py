@@ -63,7 +63,8 @@ class Connection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         self._is_whole = False
         super().data_received(UPGRADE.sub(b"", data))
-        if not self._is_whole:  # Most requests come in one piece, and need no timer.
+        # Most requests come in one piece, and need no timer: uvicorn starts its own once it has answered.
+        if not self._is_whole or (self.cycle and self.cycle.response_complete):
             self._await_request()
         if self._head_bytes is not None:
             self._head_bytes += len(data)

@@ -99,6 +99,10 @@ Message = Ready | InitFailed | LibraryChanged | Heartbeat | Entered | Identified
 LENGTH = struct.Struct("=I")
 
 
+def next_heartbeat(now: float) -> float:
+    return now - (now - GATHER_S) % HEARTBEAT_S + HEARTBEAT_S
+
+
 def frame(*messages: Message | Orders | Request) -> bytes:
     # Pickle is safe here: both ends are this program, and the socket pair has no name.
     body = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)

@@ -11,7 +11,7 @@ from hostengine.core.fields import FIELDS, Kind, Missing, Value, named
 from hostengine.core.host import Binding, Host
 from hostengine.core.instances import Entity, Instance, Instances, gpu_of, uuid_in
 from hostengine.core.inventory import Gpu, Inventory
-from hostengine.core.messages import GATHER_S, Entered, Message, Orders, Readings, Reply, Xid
+from hostengine.core.messages import Entered, Message, Orders, Readings, Reply, Xid, next_heartbeat
 from hostengine.core.module import Module
 from hostengine.core.plan import Histories, LiveWatch, plan, plan_histories, source_of
 from hostengine.core.problems import Problem, find_problems
@@ -25,7 +25,6 @@ from hostengine.core.xids import Raised, Sighting, Xids
 # The rest is read once, so that it is still at hand when a GPU is lost.
 _ALWAYS = ("GPU_TEMP", "NAME", "UUID", "PCI_BUSID", "SERIAL", "VBIOS_VERSION")
 PULSE = LiveWatch((*map(named, _ALWAYS), LAYOUT.id), interval_s=2)
-REVIEW_S = 1
 
 Amendment = Callable[[Definitions], Definitions]
 T = TypeVar("T")
@@ -58,12 +57,15 @@ class Node:
         self._derived_from: object = None
         self._planned_from: object = None
         self._told = 0  # The notices that the modules have heard.
-        self._review_at = 0.0
+        self._reviewed_at = self._review_at = 0.0
+        self._awaits_step = False
 
-    # Inputs. After any of them but a routine message, call `step`.
+    # Inputs. After any of them but a routine message, call `step`. Messages that come together may share one.
 
     def hear(self, session: Session, message: Message, now: float) -> bool:
         """Take in a message from a driver process. Returns whether it was routine."""
+        if self._awaits_step and isinstance(message, Readings) and message.instances:
+            self.step(now)  # Instances that have only just been found have no series before that.
         # XIDs wait for the next step, as they can come in floods.
         routine = isinstance(message, (Entered, Xid))
         if isinstance(message, (Readings, Reply)) and session is self.supervisor.main:
@@ -75,6 +77,7 @@ class Node:
         elif isinstance(message, Xid) and session is self.supervisor.main:
             self.xids.hear(Sighting(message.bus_id, message.time, message.code, "nvml", message.instance), now)
         self.supervisor.hear(session, message, now)
+        self._awaits_step |= not routine
         return routine
 
     def amend(self, amendment: Amendment) -> None:
@@ -93,6 +96,7 @@ class Node:
         self._derived_from = None
 
     def step(self, now: float) -> None:
+        self._awaits_step = False
         self.supervisor.step(self.host, self.keeps_off, now)
         findings = self.supervisor.findings
         driver = (self.keeps_off, self.supervisor.status, self.supervisor.starts, self.supervisor.library_error)
@@ -118,7 +122,7 @@ class Node:
         self._review_at, self.revision = now, self.revision + 1
 
     def review(self, now: float) -> None:
-        self._review_at = now - now % REVIEW_S + REVIEW_S + GATHER_S  # Just after the samples of each second.
+        self._reviewed_at, self._review_at = now, next_heartbeat(now)  # That brings the samples of each second.
         news = len(self.notices) > self._told
         self._tell(now)
         for module in self.modules:
@@ -265,6 +269,8 @@ class Node:
     def _record(self, binding: Binding, message: Readings | Reply) -> None:
         self.cache.record(binding, message.time, message.values)
         self.revision += 1
+        if message.time < self._reviewed_at:  # A slow reading has missed its review, and the next would hide it.
+            self._review_at = self._reviewed_at
         found = message.values.get(LAYOUT.id)
         layout = Layout() if found is Missing.NOT_SUPPORTED else found
         if isinstance(layout, Layout) and layout != self._layouts.get(binding):

@@ -11,7 +11,8 @@ from hostengine.core.messages import GATHER_S, HEARTBEAT_S, Message, Orders, Req
 
 
 class Channel:
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, gathers: bool = True) -> None:
+        self._gathers = gathers
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)  # NVML may start nvidia-modprobe.
         self._sending = threading.Lock()
@@ -22,7 +23,7 @@ class Channel:
         """What can wait goes with the heartbeat if that is near, so that the engine wakes once for all GPUs."""
         with self._sending:
             self._unsent.append(message)
-            if can_wait and time.monotonic() % HEARTBEAT_S < GATHER_S:
+            if can_wait and self._gathers and time.monotonic() % HEARTBEAT_S < GATHER_S:
                 return
             try:
                 self._socket.sendall(frame(*self._unsent))
@@ -30,9 +31,9 @@ class Channel:
                 os._exit(0)
             self._unsent.clear()
 
-    def receive(self) -> list[Orders | Request]:
-        """What the engine has sent, or nothing once a heartbeat is due."""
-        if select.select([self._socket], [], [], (GATHER_S - time.monotonic()) % HEARTBEAT_S)[0]:
+    def receive(self, until: float) -> list[Orders | Request]:
+        """What the engine has sent, or nothing at that time."""
+        if select.select([self._socket], [], [], max(0, until - time.monotonic()))[0]:
             try:
                 data = self._socket.recv(1 << 16)
             except ConnectionError:

@@ -3,12 +3,13 @@
 import os
 import sys
 import threading
+import time
 from contextlib import nullcontext
 from typing import NoReturn
 
 import pynvml
 
-from hostengine.core.messages import IN_TURN_FLAG, ROOT_FLAG, Heartbeat, InitFailed, Ready, Request
+from hostengine.core.messages import IN_TURN_FLAG, ROOT_FLAG, Heartbeat, InitFailed, Ready, Request, next_heartbeat
 from hostengine.driver.channel import Channel
 from hostengine.driver.device import NVML_ERRORS, describe
 from hostengine.driver.installed import follow_library, load_from
@@ -22,14 +23,16 @@ def serve(arguments: list[str]) -> NoReturn:
     # The socket closing says the same, but only this also ends a process that is stopped.
     die_with_parent()
     threading.excepthook = _crash
-    channel = Channel(sys.stdin.fileno())
+    in_turn = IN_TURN_FLAG in arguments
+    channel = Channel(sys.stdin.fileno(), gathers=not in_turn)  # Until its readings arrive, a crash is a GPU's doing.
     roots = [word.removeprefix(ROOT_FLAG) for word in arguments if word.startswith(ROOT_FLAG)]
     threading.Thread(target=_initialise, args=(channel, arguments[0], roots), daemon=True).start()
 
-    turn = Turns(channel.send).take if IN_TURN_FLAG in arguments else nullcontext
+    turn = Turns(channel.send).take if in_turn else nullcontext
     samplers: dict[str, Sampler] = {}
+    beat_at = 0.0
     while True:
-        for orders in channel.receive():
+        for orders in channel.receive(until=beat_at):
             if isinstance(orders, Request):
                 samplers[orders.bus_id].request(orders)
                 continue
@@ -39,7 +42,9 @@ def serve(arguments: list[str]) -> NoReturn:
                 else:
                     samplers[bus_id] = Sampler(bus_id, intervals, channel.send, turn, place=len(samplers))
                     samplers[bus_id].start()
-        channel.send(Heartbeat(tuple(bus_id for bus_id, sampler in samplers.items() if sampler.device.is_stuck)))
+        if (now := time.monotonic()) >= beat_at:
+            beat_at = next_heartbeat(now)
+            channel.send(Heartbeat(tuple(bus_id for bus_id, sampler in samplers.items() if sampler.device.is_stuck)))
 
 
 def _initialise(channel: Channel, initstate: str, roots: list[str]) -> None:

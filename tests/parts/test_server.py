@@ -12,7 +12,7 @@ REQUEST = b"GET / HTTP/1.1\r\nHost: test\r\n\r\n"
 
 
 async def app(scope, receive, send):
-    while (await receive()).get("more_body"):
+    while scope["path"] != "/hasty" and (await receive()).get("more_body"):
         pass
     await send({"type": "http.response.start", "status": 200, "headers": []})
     await send({"type": "http.response.body", "body": b"x" * (2**25 if scope["path"] == "/large" else 1)})
@@ -47,6 +47,20 @@ def test_an_unfinished_request_is_dropped(monkeypatch, sent):
     async def scenario(connect):
         reader, writer = await connect()
         writer.write(sent)
+        return await remainder(reader)
+
+    assert with_server(scenario) == b""
+
+
+def test_a_body_that_ends_after_its_answer_does_not_keep_the_connection(monkeypatch):
+    monkeypatch.setattr(server, "PATIENCE_S", 0.5)
+
+    async def scenario(connect):
+        reader, writer = await connect()
+        writer.write(b"GET /hasty HTTP/1.1\r\nContent-Length: 1\r\n\r\n")
+        await reader.readuntil(b"\r\n\r\n")
+        await reader.readuntil(b"0\r\n\r\n")
+        writer.write(b"x")
         return await remainder(reader)
 
     assert with_server(scenario) == b""

@@ -7,7 +7,7 @@ from functools import partial
 from dcgmi_py import types
 from hostengine.core.fields import Missing
 from hostengine.core.inventory import Gpu
-from hostengine.core.node import REVIEW_S
+from hostengine.core.messages import HEARTBEAT_S
 from hostengine.core.plan import LiveWatch
 from hostengine.core.records import LINKS, Layout
 from hostengine.core.states import GpuState
@@ -23,7 +23,7 @@ from hostengine.modules.diagnostics.workshop import Workshop
 from hostengine.worker import Test
 from hostengine.worker.catalogue import Team
 
-SAMPLE_S = REVIEW_S  # The witness sees no more than that.
+SAMPLE_S = HEARTBEAT_S  # The witness sees no more than that.
 XID_LAG_S = 0.3  # An XID that ended a test is in the kernel log by then.
 
 

@@ -1,0 +1,40 @@
+"""Each second's readings come together with the heartbeat, or after it if they are slow."""
+
+import pytest
+
+from hostengine.core.fields import named
+from hostengine.core.messages import GATHER_S, Readings
+from hostengine.core.module import Module
+from hostengine.core.plan import LiveWatch
+from hostengine.core.records import LAYOUT, GpuSlice, Layout
+from tests.core.bench import TEMP, bus
+
+
+class Witness(Module):
+    def __init__(self, bench):
+        self.bench, self.seen = bench, []
+        bench.node.modules.append(self)
+
+    def review(self, now):
+        self.seen.append(self.bench.node.latest(self.bench.gpus[0], TEMP, now))
+
+
+@pytest.mark.parametrize(
+    ("review_at", "arrival"), [(GATHER_S / 2, GATHER_S + 0.01), (GATHER_S + 0.01, 0.3)], ids=["early review", "slow"]
+)
+def test_the_modules_see_a_reading_that_comes_after_a_review_in_its_second(bench, review_at, arrival):
+    node, witness, second = bench.node, Witness(bench), bench.now + 1
+    node.review(second + review_at)
+    node.hear(bench.supervisor.main, Readings(bus(0), second, 0, {TEMP: 99}), second + arrival)
+    node.step(second + 0.6)
+    assert witness.seen == [40, 99]
+
+
+def test_an_instance_keeps_the_readings_that_come_together_with_its_layout(bench):
+    node, used, part = bench.node, named("FB_USED"), GpuSlice(1, "1g.10gb")
+    node.live.append(LiveWatch((used,), 30))
+    node.step(bench.now)
+    for values, instances in (({LAYOUT.id: Layout(7, (part,))}, {}), ({}, {part.key: {used: 3}})):
+        node.hear(bench.supervisor.main, Readings(bus(0), bench.now, 0, values, instances=instances), bench.now)
+    node.step(bench.now)
+    assert [node.latest(instance, used, bench.now) for instance in node.instances] == [3]
