@@ -223,11 +223,12 @@ def test_a_failing_requested_attach_raises_no_problem_and_drops_no_member(bench)
     assert (bench.notices("node_problem"), len(bench.node.pending(group))) == ([], 2)
 
 
-def test_a_lost_gpu_is_tried_every_10_s_even_behind_the_trial_of_a_hung_one():
-    for ticks in range(20):  # The worst is a trial that starts just before the lost one is due.
-        bench = Bench().run(1)
-        lost = bench.cards[0]
-        bench.init_s, lost.fault = 0.75, "lost"
-        bench.run(20 + ticks * TICK_S).cards[1].fault = "hang"
-        for _ in range(4):
-            assert bench.time_until(lambda lost=lost, tries=lost.opened: lost.opened > tries) <= 10
+def test_a_lost_gpu_is_tried_every_10_s_even_behind_the_trials_of_a_hung_and_a_crashing_one(bench):
+    crashing, lost, hung = (bench.cards[slot] for slot in range(3))
+    bench.init_s = 0.75
+    crashing.fault = lost.fault = hung.fault = "lost"
+    bench.run(30).time_until(lambda tries=lost.opened: lost.opened > tries)
+    crashing.fault, hung.fault = "crash", "hang"
+    _, of_lost, of_hung, _ = bench.supervisor.cards.values()
+    of_hung.retry_at = of_lost.retry_at - TICK_S  # The worst moment: just before the others are due.
+    assert bench.time_until(lambda tries=lost.opened: lost.opened > tries) <= 10

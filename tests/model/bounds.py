@@ -35,7 +35,7 @@ class Bounds:
                 yield 15, "a silent process is kept", session.started_at
         may_attach = rig.module == "live" and not model.keeps_off
         if may_attach and not rig.supervisor.main:
-            yield 10, "no attach is tried", rig.supervisor.starts, rig.departures
+            yield 10, "no attach is tried", rig.supervisor.starts, rig.departures, rig.killed_at
 
         for gpu in model.attached:
             if gpu.state == "ok":

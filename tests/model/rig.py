@@ -126,7 +126,7 @@ class Rig(Bench):
             super().send_readings(session, bus_id, card, due)
 
     def say(self, session, message):
-        if isinstance(message, Identified):
+        if isinstance(message, Identified) and not session.stopped_at:  # Once killed, it is no longer believed.
             self.model.open(message.bus_id, message.identity.uuid)
         elif isinstance(message, Readings) and session is self.supervisor.main:
             self.model.read(message.bus_id, message.values, self.now)
