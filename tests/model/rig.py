@@ -1,4 +1,4 @@
-"""The bench, with a kernel that waits for holders, and with what hostengine/engine/loop.py does around the core."""
+"""The bench, with a kernel that waits for holders, and with what the engine and its latch do around the core."""
 
 from itertools import count
 
@@ -146,9 +146,7 @@ class Rig(Bench):
 
     # The engine.
 
-    def start(
-        self,
-    ):
+    def start(self):
         """As after `kill -9`. The kernel log is read again from the first XID that was not counted."""
         stored = STORED_FORM.validate_json(STORED_FORM.dump_json(self.node.definitions))
         stored.check()
