@@ -1,5 +1,6 @@
 """Profiling fields, which NVML works out from two samples of the GPU's counters."""
 
+import struct
 import time
 from typing import Any
 
@@ -10,12 +11,16 @@ from hostengine.driver.device import Device, attempt, reason_for
 
 MIN_WINDOW_S = 0.11  # NVML refreshes the counters every 100 ms.
 
+_ENTRY = struct.Struct("=4xId24x")  # An nvmlGpmMetric_t: its status and value.
+
 
 class GpmWindow:
     def __init__(self, device: Device, instance: int | None = None) -> None:
         self._device, self._instance = device, instance
         self._samples: list[Any] = []  # The older one first.
         self._taken_at: float | None = None
+        self._asked: list[int] = []
+        self._request: Any = None  # It has room for every metric, 19 KB, and so is kept.
 
     def read(self, metrics: list[int]) -> list[Value] | Missing | None:
         """The metrics since the previous read, or None if that is too soon to tell."""
@@ -49,11 +54,18 @@ class GpmWindow:
         return answers
 
     def _compute(self, metrics: list[int]) -> list[Value]:
-        request = pynvml.c_nvmlGpmMetricsGet_t()
-        request.version, request.numMetrics = pynvml.NVML_GPM_METRICS_GET_VERSION, len(metrics)
+        if metrics != self._asked:
+            self._asked, self._request = metrics, _request_for(metrics)
+        request = self._request
         request.sample1, request.sample2 = self._samples
-        entries = request.metrics[: len(metrics)]
-        for entry, metric in zip(entries, metrics, strict=True):
-            entry.metricId = metric
         pynvml.nvmlGpmMetricsGet(request)
-        return [reason_for(entry.nvmlReturn) if entry.nvmlReturn else entry.value for entry in entries]
+        entries = _ENTRY.iter_unpack(memoryview(request.metrics)[: len(metrics)])
+        return [reason_for(status) if status else value for status, value in entries]
+
+
+def _request_for(metrics: list[int]) -> Any:
+    request = pynvml.c_nvmlGpmMetricsGet_t()
+    request.version, request.numMetrics = pynvml.NVML_GPM_METRICS_GET_VERSION, len(metrics)
+    for entry, metric in zip(request.metrics, metrics, strict=False):
+        entry.metricId = metric
+    return request

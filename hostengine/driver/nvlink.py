@@ -57,5 +57,9 @@ def _link(handle: Any, number: int) -> Link | None:
 
 
 def _sum(values: Sequence[Value]) -> Value:
-    numbers = [value for value in values if not isinstance(value, str)]
-    return next((value for value in values if isinstance(value, str)), sum(numbers))
+    total: float = 0
+    for value in values:
+        if isinstance(value, str):
+            return value
+        total += value
+    return total
