@@ -30,7 +30,7 @@ def test_any_bytes_give_text_that_can_be_served(data):
 
 @given(st.dictionaries(words.map("l{}".format), hostile.filter(lambda text: "\udcff" not in text), max_size=3), hostile)
 def test_labels_and_help_come_back_through_prometheuss_parser(pairs, help):
-    (parsed,) = text_string_to_metric_families(family("metric", "gauge", f"<{help}>", [(labels(**pairs), 1)]))
+    (parsed,) = text_string_to_metric_families(family("metric", "gauge", f"<{help}>", [(labels(pairs.items()), 1)]))
     expected = {name: value.replace("\0", "\ufffd").replace("\r", "\ufffd") for name, value in pairs.items()}
     assert [(sample.labels, sample.value) for sample in parsed.samples] == [(expected, 1)]
     assert parsed.documentation == f"<{help}>"
