@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.model.alarms", "tests.model.machine")
+pytest.register_assert_rewrite("tests.model.alarms", "tests.model.comparison", "tests.model.machine")

@@ -9,11 +9,11 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from hostengine.core import changes
 from hostengine.core.errors import Refusal
-from hostengine.core.fields import Missing
 from hostengine.modules import health, policy
 from tests.core.bench import POWER_LIMIT, TEMP, TICK_S, bus, uuid
 from tests.model.alarms import CLEAR_AFTER_S, LIMIT_C, XID_QUIET_S, Alarms
 from tests.model.bounds import SETTLE_S, Bounds
+from tests.model.comparison import compare_declarations, compare_gpus, compare_health, compare_latest, compare_values
 from tests.model.model import ALL_GPUS, HISTORY_S, Model, Refused
 from tests.model.rig import COOL, HOT, UTILIZATION, Rig
 
@@ -310,8 +310,8 @@ class Machine(RuleBasedStateMachine):
             self.check_each_poll()
 
     def check_each_poll(self):
-        self.compare_gpus()
-        self.compare_latest([TEMP])
+        compare_gpus(self.rig, self.model)
+        compare_latest(self.rig, self.model, [TEMP])
         overheated = {i.gpu.id for i in self.rig.health.incidents.values() if i.rule == "gpu_overheated"}
         self.bounds.check(self.alarms.lapses(overheated, self.rig.now))
 
@@ -327,62 +327,9 @@ class Machine(RuleBasedStateMachine):
         self.alarms.follow(episodes, [notice.kind for notice in notices], rig.now)
 
     def check_after_rule(self):
-        self.compare_declarations()
-        self.compare_values()
-        self.compare_health()
-
-    def compare_gpus(self):
-        listed = [
-            (gpu.id, gpu.uuid, gpu.binding.bus_id, gpu.state if gpu.is_attached else gpu.reason)
-            for gpu in self.rig.gpus.values()
-        ]
-        assert listed == [
-            (gpu.id, gpu.uuid, gpu.slot, gpu.reason if gpu.stay is None else gpu.state)
-            for gpu in self.model.gpus.values()
-        ]
-
-    def compare_declarations(self):
-        rig, model, stored = self.rig, self.model, self.rig.node.definitions
-        assert (stored.is_latched, stored.slots) == (model.is_latched, model.remembered)
-        assert stored.groups.keys() == model.groups.keys()
-        for group in (ALL_GPUS, *model.groups):
-            assert rig.members(group) == [gpu.id for gpu in model.members(group)]
-            assert set(rig.node.pending(group)) == model.pending(group)
-        assert {w.id: (w.group, *w.fields, w.interval_s) for w in stored.watches.values()} == model.watches
-        policies = {group: {c.name for c in declared.conditions} for group, declared in stored.policies.items()}
-        assert policies == {group: names for group, names in model.policies.items() if names}
-        watched = {group: set(declared.systems) for group, declared in stored.health.items()}
-        assert watched == {group: systems for group, systems in model.health.items() if systems}
-
-    def compare_values(self):
-        rig, model, fields = self.rig, self.model, (TEMP, POWER_LIMIT, UTILIZATION)
-        for gpu in model.gpus.values():
-            assert rig.samples(gpu.id, POWER_LIMIT) == model.history(gpu, POWER_LIMIT, rig.now)
-        self.compare_latest(fields)
-        if (main := rig.supervisor.main) and not main.stopped_at:
-            for slot, intervals in rig.node.orders(main).items():
-                assert {field: intervals[field] for field in fields if field in intervals} == model.wanted(slot)
-
-    def compare_latest(self, fields):
-        rig, model = self.rig, self.model
-        for gpu in model.attached:
-            for field in fields:
-                value = rig.node.latest(rig.gpus[gpu.id], field, rig.now)
-                assert (None if isinstance(value, Missing) else value) == model.value(gpu, field, rig.now)
-
-    def compare_health(self):
-        rig, model = self.rig, self.model
-        is_loading = rig.supervisor.status.reason == "starting" or rig.node.host.module_state == "coming"
-        failures = model.node_failures(is_loading)
-        assert {incident.rule for incident in rig.health.of([None])} == failures
-        for group in (group for group, systems in model.health.items() if systems):
-            report = health.report(rig.node, rig.health, group)
-            expected = model.incidents(group, rig.now) | {(None, failure, "failure") for failure in failures}
-            found = {(i["gpu"], i["rule"], i["severity"]) for i in report["incidents"]}
-            # Heat takes a moment to show, and alarms.py checks it. Values that are yet to be read are a warning.
-            assert {i for i in found if i[1] != "gpu_overheated" and not i[1].endswith("_data")} == expected
-            assert (report["overall"] == "failure") == any(severity == "failure" for *_, severity in found)
-            assert model.members(group) or report["overall"] != "healthy"
+        compare_declarations(self.rig, self.model)
+        compare_values(self.rig, self.model)
+        compare_health(self.rig, self.model)
 
 
 def run(seeds, shrink=True):
