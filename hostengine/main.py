@@ -27,6 +27,7 @@ from hostengine.daemon.local import LocalSocket
 from hostengine.daemon.logs import start_logging
 from hostengine.daemon.ports import MetricsPort, listen, load_tls
 from hostengine.daemon.reload import Reloader
+from hostengine.daemon.scheduler import create_scheduler
 from hostengine.daemon.systemd import Systemd
 from hostengine.engine import About, Engine
 from hostengine.export import ExportError, counters, web
@@ -109,7 +110,8 @@ async def _run(options: Options) -> None:
     commands = Commands((*PYTHON, "hostengine.worker"), (*PYTHON, "hostengine.hotplug.write"))
     if options.simulate:
         commands = Commands((*PYTHON, "hostengine.sim.worker", str(root)), (*PYTHON, "hostengine.sim.write"))
-    modules = Modules(engine, options.actions_dir, root, commands)
+    scheduler = create_scheduler(options, root)
+    modules = Modules(engine, options.actions_dir, root, commands, scheduler)
     reloader = Reloader(engine, modules, options)
     page = Page(engine, modules, export, chosen, root)
     api = create_app(Services(engine, modules), state.token, engine.about.simulated)

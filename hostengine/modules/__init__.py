@@ -26,6 +26,8 @@ from hostengine.modules.latch import Latch
 from hostengine.modules.policy import Actions, Policies, Resetter
 from hostengine.modules.profiling import PAUSED_IN_BOOT, Profiling
 from hostengine.modules.topology import Fitness
+from hostengine.schedulers.scheduler import Scheduler
+from hostengine.workflows.drains import DRAINS, Drains
 
 # What the modules store. Rows of any other kind are kept, and reported as unreadable.
 TABLES: tuple[AnyTable, ...] = (
@@ -35,6 +37,7 @@ TABLES: tuple[AnyTable, ...] = (
     *policy.TABLES,
     DEADLINES,
     DECLARED,
+    DRAINS,
     LOGGED_FAULTS,
     PAUSED_IN_BOOT,
     REPORTS,
@@ -50,8 +53,11 @@ class Commands(NamedTuple):
 
 
 class Modules:
-    def __init__(self, engine: Engine, actions_dir: Path, host_root: Path, commands: Commands) -> None:
+    def __init__(
+        self, engine: Engine, actions_dir: Path, host_root: Path, commands: Commands, scheduler: Scheduler | None = None
+    ) -> None:
         node = engine.node
+        self.drains = Drains(engine, scheduler) if scheduler else None
         self.config = Config(engine, devices.is_resetting)
         restorers = [self.config, MembershipRestorer(node)]
         self.latch = Latch(engine, restorers)

@@ -21,6 +21,7 @@ from hostengine.modules import policy
 from hostengine.modules.health.documents import HealthWatch
 from hostengine.modules.health.ignored import parse_rule
 from hostengine.modules.policy.stored import Policy
+from hostengine.modules.repair.settings import RepairSettings
 from hostengine.options import file_flags, sections
 from hostengine.options.file_flags import FileFlag
 from hostengine.services.declarations import ALL, Declarations, DeclaredWatch
@@ -36,6 +37,7 @@ class Config(NamedTuple):
     thresholds: Mapping[str, Mapping[str, float]] = {}
     ignored: tuple[Ignored, ...] = ()
     declarations: Declarations = Declarations()
+    repair: RepairSettings = RepairSettings()
     overridden: tuple[str, ...] = ()  # The keys that have no effect, as a flag or a variable wins.
 
     @property
@@ -74,6 +76,7 @@ def _read(top: Value, path: Path, parser: argparse.ArgumentParser) -> Config:
         thresholds=_given(file.thresholds),
         ignored=tuple(map(_ignored, file.ignore or (), top.get("ignore").entries())),
         declarations=_declarations(file, top, path),
+        repair=RepairSettings(**_given(file.repair)),
     )
 
 
@@ -81,7 +84,8 @@ def _refuse_likely_slips(top: Value, parser: argparse.ArgumentParser) -> None:
     for key, value in top.members().items():
         if key in ("version", "metrics"):
             raise value.malformed("is a key of dcgm-exporter's file, which goes with --config-file and not --config")
-        if key in file_flags.actions_by_key(parser):
+        is_section = key in sections.file_model().model_fields and not value.has_shape("scalar")
+        if key in file_flags.actions_by_key(parser) and not is_section:
             raise value.malformed("is a flag: put it under `flags`")
 
 

@@ -25,6 +25,7 @@ from dcgmi_py.yaml_file import UnusableFile
 from hostengine.collectors.checks import CheckSettings
 from hostengine.core.entity import GPU
 from hostengine.export.settings import ExportSettings
+from hostengine.modules.repair.settings import Level
 from hostengine.options import config, exporter, values
 from hostengine.options.config import Config
 from hostengine.options.values import LOOPBACK, Address
@@ -51,6 +52,9 @@ class Options:
     debug: bool
     log_as_json: bool
     expect_gpus: int
+    scheduler: str | None
+    node_name: str | None  # Only if it was given, as each scheduler has a default of its own.
+    repair: Level
     tls_cert: str | None
     tls_key: str | None
     simulate: str | Recording | None  # A preset's name, or a recording.
@@ -122,6 +126,10 @@ def _options(
             f"--listen {join_address(*given.listen)} would take the token over the network in the clear: "
             "give --tls-cert and --tls-key, or --unsafe-no-tls"
         )
+    if given.repair != Level.OFF and not given.scheduler:
+        parser.error(f"--repair {given.repair} needs --scheduler slurm or --scheduler kubernetes")
+    if given.simulate and given.scheduler and not given.node_name:
+        parser.error("--simulate with --scheduler needs --node-name, since a simulated fault drains that real node")
     if not os.path.isdir(host_root):
         parser.error(f"--host-root {host_root} is not a folder")
     state_dir = Path(given.state_dir or default_state_dir(bool(given.simulate))).absolute()
@@ -147,6 +155,9 @@ def _options(
         debug=given.debug,
         log_as_json=given.log_format == "json",
         expect_gpus=given.expect_gpus,
+        scheduler=given.scheduler,
+        node_name=given.node_name,
+        repair=Level(given.repair),
         tls_cert=given.tls_cert,
         tls_key=given.tls_key,
         simulate=given.simulate,
@@ -162,6 +173,13 @@ def _config_path(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("it needs the name of a file")
     return Path(text).absolute()
+
+
+def _node_name(text: str) -> str:
+    """Slurm would take a comma or brackets for a list of nodes."""
+    if not re.fullmatch(r"\w[\w.-]{0,252}", text, re.ASCII):
+        raise argparse.ArgumentTypeError(f"{text!r} is not the name of one node")
+    return text
 
 
 def _simulated(text: str) -> str | Recording:
@@ -250,6 +268,14 @@ def _parser() -> argparse.ArgumentParser:
         default=0,
         metavar="N",
         help="fewer bound GPUs than this is a failure of the node",
+    )
+    add("--scheduler", choices=("slurm", "kubernetes"), help="where this node's health is shown, and it is drained")
+    add("--node-name", type=_node_name, metavar="NAME", help="its name there (default: $NODE_NAME, or the host's name)")
+    add(
+        "--repair",
+        choices=[level.value for level in Level],
+        default=Level.OFF.value,
+        help="how far the repair of a sick node may go; dry-run only journals what it would do (default off)",
     )
     add("--tls-cert", metavar="FILE", help="serve the REST API over TLS with this PEM certificate chain")
     add("--tls-key", metavar="FILE", help="the certificate's PEM key, without a passphrase")

@@ -14,12 +14,14 @@ from hostengine.core.fields import find_field
 from hostengine.core.names import kind_named
 from hostengine.export.schema import YamlSection
 from hostengine.modules.health import documents, ignored
+from hostengine.modules.repair.settings import MOST_REPAIRS, RepairSettings
 from hostengine.rules import RULES, all_systems
 from hostengine.rules.expectable import AT_LEAST, EXPECTABLE
 from hostengine.services.declarations import ALL
 
 ENTRIES = 128  # In each of the file's lists.
 MOST_ENTITIES = 100_000
+YEAR_S = 365 * 86_400
 
 _SCALAR = {"type": ["string", "number"]}
 
@@ -113,6 +115,21 @@ class Policy(OnGroup):
     clear_after_s: float = 5
 
 
+class Repair(Section):
+    """How a sick node is repaired. The flag `repair` says how far that may go."""
+
+    evict_after_s: Annotated[float, Field(ge=0, le=YEAR_S)] | None = RepairSettings.evict_after_s
+    isolate_gpus: bool = RepairSettings.isolate_gpus
+    repair_warnings: bool = RepairSettings.repair_warnings
+    diagnostic_level: Annotated[int, Field(ge=1, le=4)] = RepairSettings.diagnostic_level
+    max_repairs: Annotated[int, Field(ge=0, le=MOST_REPAIRS)] = RepairSettings.max_repairs
+    window_days: Annotated[float, Field(gt=0, le=365)] = RepairSettings.window_days
+    breaker_percent: Annotated[float, Field(ge=0, le=100)] = RepairSettings.breaker_percent
+    reboot_timeout_s: Annotated[float, Field(ge=1, le=YEAR_S)] = RepairSettings.reboot_timeout_s
+    settle_s: Annotated[float, Field(ge=0, le=86_400)] = RepairSettings.settle_s
+    recovery_timeout_s: Annotated[float, Field(ge=1, le=86_400)] = RepairSettings.recovery_timeout_s
+
+
 LISTS = {"ignore": Ignore, "groups": Group, "watches": Watch, "health_watches": HealthWatch, "policies": Policy}
 
 
@@ -150,6 +167,7 @@ def file_model() -> Any:
         "flags": (Any, None),
         "expect": (_expect() | None, None),
         "thresholds": (_thresholds() | None, None),
+        "repair": (Repair | None, None),
     }
     for key, entry in LISTS.items():
         fields[key] = (Annotated[list[entry], Field(max_length=ENTRIES)] | None, None)  # type: ignore[valid-type]
