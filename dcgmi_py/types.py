@@ -249,7 +249,22 @@ class Threshold(TypedDict):
     below: NotRequired[float | None]
 
 
+class IncidentCondition(TypedDict, total=False):
+    """The incidents of either a `system` or a `rule`. `severity` is the least that counts, by default `warning`."""
+
+    system: str
+    rule: str
+    severity: Literal["warning", "failure"]
+
+
 class Conditions(TypedDict, total=False):
+    """Each fires by itself. `health` is the least severity of any incident that violates the policy.
+
+    With `xid_numbers` or `xid_classes`, only the XIDs that are in one of them count.
+    """
+
+    health: Literal["warning", "failure"] | None
+    incidents: list[IncidentCondition]
     max_temperature_c: float | None
     max_power_w: float | None
     max_retired_pages: float | None
@@ -257,6 +272,8 @@ class Conditions(TypedDict, total=False):
     pcie_replays: bool
     nvlink_errors: bool
     xid: bool
+    xid_numbers: list[int]
+    xid_classes: list[Literal["failure", "warning", "application", "info"]]
     thresholds: list[Threshold]
 
 

@@ -25,4 +25,4 @@ watches:
   - {fields: [DCGM_FI_DEV_GPU_TEMP, DCGM_FI_DEV_POWER_USAGE], interval_s: 5, max_age_s: 3600}
 
 policies:
-  - conditions: {max_temperature_c: 85, double_bit_ecc: true}
+  - conditions: {health: failure, max_temperature_c: 85}

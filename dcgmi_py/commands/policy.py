@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from dcgmi_py.types import Action, Event, Policy, Threshold
 
-EXAMPLE = "dcgmi_py policy --set 0,0 -T 85 -x"
+EXAMPLE = "dcgmi_py policy --set --health failure --program drain"
 
 # Each has its flags, its operand if it is a limit, and its label.
 CONDITIONS = {
@@ -32,6 +32,8 @@ CONDITIONS = {
     "nvlink_errors": ("-n", "--nvlinkerrors", None, "NVLink Errors"),
     "xid": ("-x", "--xiderrors", None, "XID error detected."),
 }
+SEVERITIES = ("warning", "failure")
+XID_CLASSES = ("failure", "warning", "application", "info")
 VALUE_LABELS = {
     "double_bit_ecc": "DBE error count",
     "pcie_replays": "PCIe replay count",
@@ -49,6 +51,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     action("--clear", action="store_true", help="remove the policy")
     add_group(parser)
     add = parser.add_argument
+    add("--health", choices=SEVERITIES, help="any incident of at least this severity, also of the node")
+    incident = "incidents of a system or a rule, as in system=nvlink,severity=failure or rule=gpu_hot; may repeat"
+    add("--incident", metavar="KEY=VALUE", type=_incident, action="append", default=[], help=incident)
+    xids = f"only these XIDs, by number or class ({', '.join(XID_CLASSES)}), as in failure,63; may repeat"
+    add("--xids", metavar="LIST", type=_xids, action="extend", default=[], help=xids)
     for name, (short, long, operand, label) in CONDITIONS.items():
         kind: dict[str, Any] = {"metavar": operand, "type": number} if operand else {"action": "store_true"}
         add(short, long, dest=name, default=None, help=label.rstrip("."), **kind)
@@ -64,9 +71,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(client: Client, arguments: argparse.Namespace) -> None:
-    conditions: Any = {name: getattr(arguments, name) for name in CONDITIONS if getattr(arguments, name) is not None}
-    if arguments.threshold:
-        conditions["thresholds"] = arguments.threshold
+    conditions = _conditions(arguments)
     actions: list[Action] = [{"type": "webhook", "url": url} for url in arguments.webhook]
     for name in arguments.program:
         actions.append({"type": "program", "name": name})
@@ -87,10 +92,40 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
         else:
             if _wants_reset(arguments.set):
                 actions.append({"type": "reset"})
-            require(conditions, "--set needs a condition, such as -T 85 or -x")
+            require(conditions, "--set needs a condition, such as --health failure or -T 85")
             policy = client.set_policy(arguments.group, conditions, actions, clear_after_s=arguments.clear_after)
             print(json.dumps(policy, indent=2) if arguments.format == "json" else "Policy successfully set.")
             _note_unarmed(policy)
+
+
+def _conditions(arguments: argparse.Namespace) -> Any:
+    given = {name: getattr(arguments, name) for name in ("health", *CONDITIONS)}
+    lists = {
+        "incidents": arguments.incident,
+        "xid_numbers": [each for each in arguments.xids if isinstance(each, int)],
+        "xid_classes": [each for each in arguments.xids if isinstance(each, str)],
+        "thresholds": arguments.threshold,
+    }
+    conditions = {name: value for name, value in given.items() if value is not None}
+    return conditions | {name: values for name, values in lists.items() if values}
+
+
+def _incident(text: str) -> dict[str, str]:
+    found = {}
+    for pair in text.split(","):
+        key, _, value = pair.strip().partition("=")
+        if key not in ("system", "rule", "severity") or key in found or not value:
+            raise argparse.ArgumentTypeError(f"{text!r} is not system=NAME or rule=NAME, with any ,severity=failure")
+        found[key] = value
+    return found
+
+
+def _xids(text: str) -> list[int | str]:
+    words = [word.strip() for word in text.split(",")]
+    for word in words:
+        if word not in XID_CLASSES and not re.fullmatch("[0-9]{1,9}", word):
+            raise argparse.ArgumentTypeError(f"{word!r} is neither an XID's number nor one of {', '.join(XID_CLASSES)}")
+    return [word if word in XID_CLASSES else int(word) for word in words]
 
 
 def _threshold(text: str) -> Threshold:
@@ -138,6 +173,13 @@ def _show(client: Client, policy: Policy, arguments: argparse.Namespace) -> None
 
 
 def _condition_lines(client: Client, given: Any) -> Iterator[str]:
+    if given.get("health"):
+        yield f"Health {given['health']}"
+    for each in given.get("incidents", ()):
+        yield f"Health {each['severity']} of {each.get('system') or each['rule']}"
+    xids = [*given.get("xid_classes", ()), *given.get("xid_numbers", ())]
+    if xids:
+        yield f"XID errors - {', '.join(map(str, xids))}"
     for name, (_, _, operand, label) in CONDITIONS.items():
         if name in given:
             yield f"{label} - {given[name]:g}" if operand else label
@@ -179,4 +221,6 @@ def _event_lines(event: Event) -> Iterator[str]:
         value = event["data"]["value"]
         label = VALUE_LABELS.get(condition, "Value")
         line = f"XID error {value} detected." if condition == "xid" else f"{label}: {value}"
+        if "incident" in event["data"]:
+            line = f"Incident: {event['data']['incident']}"
         yield f"{line} (injected)" if event["data"]["injected"] else line

@@ -115,11 +115,11 @@ def policy_violations_total(scrape: Scrape) -> Rows:
 
 @METRICS.add("1 for each condition that the GPU violates now.", *GPU, "entity", "condition", "injected")
 def policy_violated(scrape: Scrape) -> Rows:
-    rows = [
+    rows = {
         (*_of_subject(state.description), episode.condition.label, true_if(episode.is_drill), 1)
         for episode, state in scrape.modules.policies.episodes.open.items()
         if state.description
-    ]
+    }
     return sorted(rows, key=lambda row: list(map(str, row)))
 
 
@@ -132,7 +132,7 @@ def _of_subject(description: Description) -> tuple[int | None, str | None, str |
 
 @METRICS.add("Actions that policies took.", "type", "outcome")
 def policy_actions_total(scrape: Scrape) -> Rows:
-    """The outcome is `succeeded`, `failed` for each try, `dropped` if given up, or `skipped` in a drill.
+    """The outcome is `succeeded`, `failed` for each try, `dropped` if given up, or `skipped`, as in a drill.
 
     Each type that a policy has starts at 0.
     """

@@ -70,7 +70,7 @@ class Modules:
         )
         resetter = Resetter(self.operations.obstacle, self._reset, self.operations.slots_in_reset)
         self.actions = Actions(engine, actions_dir, resetter)
-        self.policies = Policies(node, self.actions.enqueue)
+        self.policies = Policies(node, self.actions.enqueue, self.health)
         self.jobs = Jobs(engine, self.health.worst_by_system)
         self.fitness = Fitness((*examiner.fields, PERSISTENCE), self._faults)
         node.modules += [DeclaredGroups(node), ConfigWarnings(node, time.monotonic())]

@@ -25,6 +25,7 @@ from hostengine.modules.repair.settings import RepairSettings
 from hostengine.options import file_flags, sections
 from hostengine.options.file_flags import FileFlag
 from hostengine.services.declarations import ALL, Declarations, DeclaredWatch
+from hostengine.services.policies import parse_policy
 
 Entry = TypeVar("Entry", bound=sections.OnGroup)
 
@@ -210,8 +211,9 @@ def _health(given: sections.HealthWatch) -> HealthWatch:
 def _policy(given: sections.Policy, place: Value, kinds: Mapping[str, set[str]]) -> Policy:
     in_group = {GPU} if given.group == ALL else kinds[given.group]
     with _at(place):
-        parsed = policy.parse_policy(given.conditions, given.actions, given.clear_after_s)
+        parsed = parse_policy(given.conditions, given.actions, given.clear_after_s)
         policy.require_well_formed_actions(parsed)
         for condition in parsed.conditions:
-            _require_in_group(condition.label, condition.fields, given.group, in_group)
+            if condition.fields:
+                _require_in_group(condition.label, condition.fields, given.group, in_group)
     return parsed

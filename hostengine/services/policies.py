@@ -1,9 +1,12 @@
 """Policies."""
 
 import time
+from collections.abc import Sequence
 
 from dcgmi_py import types
 from hostengine.modules import policy
+from hostengine.modules.health.ignored import parse_any_rule
+from hostengine.modules.policy.stored import Policy
 from hostengine.services.callers import Caller
 from hostengine.services.inputs import Input
 from hostengine.services.rights import is_allowed
@@ -16,13 +19,22 @@ class NewPolicy(Input):
     clear_after_s: float = 5
 
 
+def parse_policy(conditions: types.Conditions, actions: Sequence[types.Action], clear_after_s: float) -> Policy:
+    """Only health knows which rules there are."""
+    incidents = [each.copy() for each in conditions.get("incidents", ())]
+    for each in incidents:
+        if "rule" in each:
+            each["rule"] = parse_any_rule(each["rule"])
+    return policy.parse_policy(conditions | {"incidents": incidents}, actions, clear_after_s)
+
+
 class PolicyService(Service):
     async def get_policy(self, caller: Caller, group: int) -> types.Policy:
         return policy.view(self._node, group, time.monotonic(), is_allowed(caller, "see_secrets"))
 
     async def set_policy(self, caller: Caller, group: int, new: NewPolicy) -> types.Policy:
         """Returns once it is armed."""
-        parsed = policy.parse_policy(new.conditions, new.actions, new.clear_after_s)
+        parsed = parse_policy(new.conditions, new.actions, new.clear_after_s)
         await self._modules.actions.validate(parsed)
         await self._engine.change(lambda node: policy.set_policy(node, group, parsed))
         await self._engine.reviewed(self._modules.policies.watch_of(group), self._modules.policies)

@@ -30,7 +30,7 @@ class PolicyBench(Bench):
         self.start().run(2)
 
     def start(self):
-        self.policies = policy.Policies(self.node, lambda _, notice: self.acted.append(notice))
+        self.policies = policy.Policies(self.node, lambda _, notice: self.acted.append(notice), health=None)
         self.node.modules = [self.policies]
         return self
 
@@ -56,6 +56,7 @@ class ActionBench(Bench):
 
     about = SimpleNamespace(hostname="node", simulated=True)
     is_stopping = False
+    health = None
 
     def __init__(self, monkeypatch):
         super().__init__(gpus=2)
@@ -74,7 +75,7 @@ class ActionBench(Bench):
         self.actions = policy.Actions(
             self, Path(), Resetter(lambda: None, self._reset, lambda: list(self.node.definitions.rows(RESETS)))
         )
-        self.node.modules = [policy.Policies(self.node, self.actions.enqueue), self.actions]
+        self.node.modules = [policy.Policies(self.node, self.actions.enqueue, self.health), self.actions]
         return self
 
     def restart(self, boot_id=""):

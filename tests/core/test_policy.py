@@ -126,7 +126,9 @@ def test_an_ecc_error_while_no_engine_ran_fires_at_the_start(bench):
 
 def test_an_action_that_is_added_during_an_episode_is_taken_once(bench):
     taken = []
-    bench.node.modules = [policy.Policies(bench.node, lambda chosen, _: taken.extend(a.target for a in chosen.actions))]
+    bench.node.modules = [
+        policy.Policies(bench.node, lambda chosen, _: taken.extend(a.target for a in chosen.actions), None)
+    ]
     for names in (["page"], ["page", "drain"]):
         actions = [{"type": "program", "name": name} for name in names]
         bench.change(policy.set_policy, 0, policy.parse_policy(HOT, actions, 5))
@@ -156,7 +158,7 @@ def test_an_action_that_was_stored_just_before_a_crash_is_taken_by_the_next_engi
     with_drain = policy.parse_policy(HOT, [{"type": "program", "name": "drain"}], 5)
     bench.node = type(bench.node)(policy.set_policy(bench.node, 0, with_drain))
     calls = []
-    bench.node.modules = [policy.Policies(bench.node, lambda call, _: calls.append(call))]
+    bench.node.modules = [policy.Policies(bench.node, lambda call, _: calls.append(call), None)]
     bench.run(10)
     assert [call.actions for call in calls] == [with_drain.actions]
     assert bench.notices("policy_violation") == []

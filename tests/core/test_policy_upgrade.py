@@ -30,7 +30,7 @@ def load(*rows):
 def start(*rows):
     bench = Bench(2, definitions=load(*rows))
     bench.requests = []
-    bench.node.modules = [policy.Policies(bench.node, lambda request, _: bench.requests.append(request))]
+    bench.node.modules = [policy.Policies(bench.node, lambda request, _: bench.requests.append(request), None)]
     return bench.run(3)
 
 

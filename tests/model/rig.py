@@ -160,7 +160,7 @@ class Rig(Bench):
         if stored.detached_in_boot not in (None, self._boot_id):
             node.amend(lambda stored: stored.with_latch(None))
         self.health = Health(node, self.now)
-        node.modules = [self.health, Policies(node, lambda policy, notice: None)]
+        node.modules = [self.health, Policies(node, lambda policy, notice: None, self.health)]
         node.live.append(LiveWatch((TEMP,), 1))
         self.silent, self.immortal, self._read_at, self.killed_at = set(), set(), {}, self.now
         self.model.start()

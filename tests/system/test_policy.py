@@ -162,3 +162,26 @@ def test_a_threshold_on_a_pci_device_is_delivered_and_exported(server, hook):
     assert sample.labels == {"entity": entity, "condition": "DCGM_FI_DEV_PCI_AER_NONFATAL_TOTAL"}
     assert "PCI_AER_NONFATAL_TOTAL" in server.cli("policy", "-g", group, "--get").stdout
     assert f"policy/{group}" in [sample.labels["part"] for sample in server.series("hostengine_part_success")]
+
+
+def test_the_manuals_drain_runs_for_the_hardware_and_not_for_an_application(server, tmp_path):
+    (tmp_path / "actions").mkdir()
+    script = f'#!/bin/sh\necho "$HOSTENGINE_GPU $HOSTENGINE_SYSTEM $HOSTENGINE_SEVERITY" >> {tmp_path}/ran\n'
+    (tmp_path / "actions/drain").write_text(script)
+    (tmp_path / "actions/drain").chmod(0o700)
+    conditions = ("--health", "failure", "--incident", "rule=gpu_hot", "--xids", "info,63")
+    server.cli("policy", "--set", *conditions, "--program", "drain")
+    assert server.client.policy()["conditions"] == {
+        "health": "failure",
+        "incidents": [{"rule": "gpu_hot", "severity": "warning"}],
+        "xid_numbers": [63],
+        "xid_classes": ["info"],
+    }
+    assert "Health warning of gpu_hot" in server.cli("policy", "--get").stdout
+    assert "did you mean" in server.cli("policy", "--set", "--incident", "rule=gpu_hott", exits=255).stderr
+    server.cli("policy", "--set", "--xids", "fatal", exits=1)
+    server.sim("xid", 0, 13)
+    server.sim("xid", 1, 48)
+    until(lambda: server.events("policy_action"))
+    assert (tmp_path / "ran").read_text() == "1 memory failure\n"
+    assert "node" in [sample.labels.get("entity") for sample in server.series("hostengine_policy_violations")]

@@ -182,6 +182,24 @@ class Health(Module):
                 worst[incident.system] = incident.severity.value
         return worst
 
+    def covered_by(self, group: int) -> list[Entity]:
+        return watches.covered_by(self._node, group)
+
+    def standing(self, entity: Entity | None, group: int) -> list[Incident]:
+        """Those that are news in the group's verdict, with drills. What counts only in that group is the node's."""
+        found = []
+        for incident in self.incidents.values():
+            is_owned = (
+                incident.entity == entity if incident.group is None else (incident.group, None) == (group, entity)
+            )
+            if is_owned and not incident.is_quiet and not self.acknowledgement(incident):
+                found.append(incident)
+        return found
+
+    def awaits_judging(self, key: IncidentKey) -> bool:
+        """Whether it was open before a restart or a detach, and may be yet to come back."""
+        return key in self._stored.dormant
+
     def examine(self, entity: Entity, values: Mapping[int, Value], now: float) -> Examination:
         """Given fresh values of the examiner's fields. The entity need not be watched."""
         by_rules = self._evaluator.examine(entity, values, now)

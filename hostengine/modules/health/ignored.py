@@ -12,6 +12,7 @@ from hostengine.core.keys import require_key
 from hostengine.core.names import find_present, kind_named
 from hostengine.core.node import Node
 from hostengine.core.remembered import MISSING
+from hostengine.core.xids import meaning
 from hostengine.modules.health import expected
 from hostengine.modules.health.faults import KERNEL_ERRORS
 from hostengine.modules.health.incidents import NO_ANSWER
@@ -21,6 +22,7 @@ from hostengine.rules.expectable import EXPECTABLE
 _XID = re.compile(r"xid(_[1-9][0-9]{0,5})?")
 _OF_A_SLOT = ("slot_empty", "card_unbound", "reset_unfinished")
 _WITH_A_CODE = ("sxid",)
+_OWN_TROUBLES = ("part_failed", "state_lost", "state_unreadable", "left_group")
 
 
 class Ignorable(NamedTuple):
@@ -34,7 +36,17 @@ class Ignorable(NamedTuple):
             raise _invalid(f"{quoted(name)} cannot have {self.rule}: only a {' or '.join(sorted(self.kinds))} can")
 
 
-def parse_rule(rule: str) -> Ignorable:
+def parse_any_rule(rule: str) -> str:
+    """For a policy, which can also name the engine's own troubles. Returns it as incidents spell it."""
+    if rule in _OWN_TROUBLES:
+        return rule
+    code = rule.removeprefix("xid_")
+    if _XID.fullmatch(rule) and code.isdecimal() and not meaning(int(code)).is_incident:
+        raise _invalid(f"XID {code} raises no incident: put it under xid_numbers")
+    return parse_rule(rule, "that a policy can name").rule
+
+
+def parse_rule(rule: str, use: str = "that can be ignored") -> Ignorable:
     """Refuses one that no incident can have. A subject may follow the name, as in `slot_empty:BUS_ID`."""
     if _XID.fullmatch(rule):
         return Ignorable(rule, {GPU})
@@ -43,7 +55,7 @@ def parse_rule(rule: str) -> Ignorable:
     if name not in kinds:
         likely = get_close_matches(name, kinds, n=1, cutoff=0.8)
         advice = f"did you mean {likely[0]}?" if likely else "give an incident's `rule`, such as gpu_hot or xid_63"
-        raise _invalid(f"{quoted(rule)} is not a rule that can be ignored: {advice}")
+        raise _invalid(f"{quoted(rule)} is not a rule {use}: {advice}")
     if not colon:
         return Ignorable(rule, kinds[name])
     if name in expected.NAMES:

@@ -190,7 +190,7 @@ class ActionQueue:
             return False
         may_wait = now.seconds_since(self._started) < FIRST_READING_S
         attached = find_attached(self._node, episode.subject)
-        if not attached:
+        if not attached or episode.condition.is_on_incidents:
             return may_wait
         if episode.condition.is_event:
             return False

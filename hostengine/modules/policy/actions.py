@@ -11,6 +11,7 @@ from typing import get_args
 from hostengine.core.errors import Code, Refusal
 from hostengine.core.module import Module
 from hostengine.core.notices import Detail, Notice
+from hostengine.core.remedy import Remedy
 from hostengine.engine import Engine
 from hostengine.modules.policy import program, reset, webhook
 from hostengine.modules.policy.action_queue import ActionOutcome, ActionQueue, QueuedAction
@@ -87,6 +88,9 @@ class Actions(Module):
                 continue
             if request.episode.is_drill and not only_informs and not action.rehearse:
                 self._report(pending, ActionOutcome.SKIPPED, "it would have run, but this is a drill")
+                continue
+            if action.type == "reset" and notice.data.get("remedy", Remedy.RESET) != Remedy.RESET:
+                self._report(pending, ActionOutcome.SKIPPED, f"the incident's remedy is {notice.data['remedy']}")
                 continue
             if request.is_added:
                 self._report(pending, ActionOutcome.WAITS, "it was added during the violation, and is run next")

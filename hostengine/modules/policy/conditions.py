@@ -31,6 +31,8 @@ ANY_XID = "xid"
 # These are on or off, and have no limit. What violates them is over as soon as it happens.
 EVENTS = {**COUNTERS, ANY_XID: (XID.id,)}
 THRESHOLD = "threshold"
+HEALTH = "health"  # Any incident of at least a severity.
+INCIDENT = "incident"  # Likewise, of one system or rule.
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,13 @@ class Condition:
     above: float | None = None
     below: float | None = None
     field: int | None = None
+    # An XID counts if it is in either of these, or if both are empty.
+    xid_numbers: tuple[int, ...] = ()
+    xid_classes: tuple[str, ...] = ()
+    # An incident counts if it meets all of these that are given.
+    severity: str | None = None
+    system: str | None = None
+    rule: str | None = None
 
     @property
     def fields(self) -> tuple[int, ...]:
@@ -48,6 +57,8 @@ class Condition:
             return (self.field,)
         if self.name in LIMITS:
             return LIMITS[self.name].fields
+        if self.is_on_incidents:
+            return ()
         return EVENTS[self.name]
 
     @property
@@ -59,11 +70,21 @@ class Condition:
     def is_event(self) -> bool:
         return self.name in EVENTS
 
+    @property
+    def is_on_incidents(self) -> bool:
+        return self.name in (HEALTH, INCIDENT)
+
+    def counts_xid(self, code: int, xid_class: str) -> bool:
+        is_filtered = bool(self.xid_numbers or self.xid_classes)
+        return not is_filtered or code in self.xid_numbers or xid_class in self.xid_classes
+
     def applies_to(self, entity: Entity) -> bool:
         return any(entity.kind in FIELDS[field].kinds for field in self.fields)
 
     def check(self) -> None:
         """Raises ValueError for a stored condition that this release cannot evaluate."""
+        if self.is_on_incidents:
+            return
         if self.name == THRESHOLD:
             if self.field not in FIELDS or not FIELDS[self.field].is_numeric:
                 raise ValueError(f"it has a threshold on field {self.field}, which this release lacks")

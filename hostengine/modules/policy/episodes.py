@@ -23,7 +23,7 @@ from hostengine.modules.policy.stored import (
     load_list,
     store_list,
 )
-from hostengine.modules.policy.subjects import find_attached, find_known, is_declared
+from hostengine.modules.policy.subjects import THE_NODE, describe, find_attached, find_known, is_declared
 
 QUIET_S = 60  # Errors come in bursts, so an episode of them is over only after this long without one.
 DISCOVERY_S = 60  # How long a new engine gives a collector to find the entity of a stored episode.
@@ -43,9 +43,11 @@ class ActionRequest(NamedTuple):
 class OpenEpisode:
     violated_at: float  # The latest time at which the condition was violated, or could not be checked.
     description: Description | None = None  # As last seen. None until a new engine has found the entity.
-    triggered: tuple[Action, ...] = ()  # As in StoredEpisode, as are the next two.
+    triggered: tuple[Action, ...] = ()  # As in StoredEpisode, as are the next three.
     notified: tuple[Action, ...] = ()
     binding_id: str | None = None
+    is_failure: bool = False
+    is_restored: bool = False  # This engine has not seen it violated.
 
     def was_rebound(self, monitor: Monitor) -> bool:
         return self.binding_id not in (None, monitor.binding_id)
@@ -75,12 +77,14 @@ class Episodes:
                 actions = policy.actions if policy else ()
                 self.open[stored.episode] = OpenEpisode(now, None, actions, actions)
             else:
-                self.open[stored.episode] = OpenEpisode(now, None, stored.triggered, stored.notified, stored.binding_id)
+                self.open[stored.episode] = OpenEpisode(
+                    now, None, stored.triggered, stored.notified, stored.binding_id, stored.is_failure, is_restored=True
+                )
         self._restored_at = now
 
     def store(self) -> None:
         rows = (
-            StoredEpisode(episode, state.triggered, state.notified, state.binding_id)
+            StoredEpisode(episode, state.triggered, state.notified, state.binding_id, state.is_failure)
             for episode, state in self.open.items()
         )
         store_list(self._node, EPISODES, rows)
@@ -90,9 +94,13 @@ class Episodes:
     ) -> None:
         if episode in self.open and self.open[episode].was_rebound(monitor):
             self._end(episode, "detached")
-        is_new = episode not in self.open
-        description = self._node.describe(monitor.entity)
+        description = describe(self._node, monitor.entity)
         state = self.open.get(episode) or OpenEpisode(now)
+        is_new = episode not in self.open or (violation.is_failure and not state.is_failure)
+        if is_new:  # A warning that has become a failure is news to every action.
+            state.triggered = ()
+            state.is_failure = violation.is_failure
+        state.is_restored = False
         state.violated_at = now
         state.description = description
         state.binding_id = monitor.binding_id
@@ -102,7 +110,7 @@ class Episodes:
             return
 
         text = f"violates the policy of group {episode.group}: {violation.text}"
-        notice = _notice(VIOLATION, text, episode, description, value=violation.value)
+        notice = _notice(VIOLATION, text, episode, description, value=violation.value, **violation.details)
         if is_new:
             self.open[episode] = state
             self.counts[description.name, episode.condition.label, episode.is_drill] += 1
@@ -138,10 +146,12 @@ class Episodes:
         state = self.open[episode]
         if state.was_rebound(monitor):
             return "detached"
-        state.description = self._node.describe(monitor.entity)
+        state.description = describe(self._node, monitor.entity)
         state.triggered = tuple(action for action in state.triggered if action in policy.actions)
-        if state.description.state is not State.OK or (monitor.has_gaps and not episode.is_drill):
+        if state.description.state is not State.OK or (monitor.is_unknown(episode) and not episode.is_drill):
             state.violated_at = now  # Missing data clears nothing.
+        if monitor.entity == THE_NODE and state.is_restored and self._is_discovering(now):
+            state.violated_at = now  # The incident may rest on a collector that has not reported yet.
         wait_s = policy.clear_after_s
         if episode.condition.is_event and not episode.is_drill:
             wait_s = max(wait_s, QUIET_S)
@@ -155,6 +165,9 @@ class Episodes:
         attached = find_attached(node, episode.subject)
         if attached:
             state.description = attached
+            is_uncovered = episode.rule is not None and is_path(episode.subject)  # No GPU of the group needs it now.
+            if is_uncovered and not (state.is_restored and self._is_discovering(now)):
+                return "removed"
             return None if is_declared(node.definitions, episode) else "removed"
         if not is_declared(node.definitions, episode, counting_detached=True):
             return "removed"
@@ -173,12 +186,17 @@ class Episodes:
         if find_known(node, subject):
             return True
         if is_path(subject):
-            return now - (self._restored_at or now) > DISCOVERY_S
+            return not self._is_discovering(now)
         return node.definitions.is_driver_detached or (node.supervisor.is_settled and subject not in node.bound_uuids)
+
+    def _is_discovering(self, now: float) -> bool:
+        return now - (self._restored_at or now) <= DISCOVERY_S
 
     def _end(self, episode: Episode, reason: str) -> None:
         state = self.open[episode]
         what = episode.condition.label if episode.xid is None else f"XID {episode.xid}"
+        if episode.rule:
+            what += f" with {episode.rule}"
         text = f"no longer violates {what} in the policy of group {episode.group} ({reason})"
         description = find_known(self._node, episode.subject) or state.description
         notice = _notice(CLEARED, text, episode, description, reason=reason)
@@ -198,6 +216,8 @@ def _notice(kind: str, text: str, episode: Episode, description: Description | N
         "injected": episode.is_drill,
         **more,
     }
+    if episode.rule:
+        data["rule"] = episode.rule
     if description:
         return description.notice(kind, text, **data)
     message = f"{episode.subject} {text}"

@@ -9,24 +9,30 @@ from typing import NamedTuple
 from hostengine.core.entity import Entity
 from hostengine.core.fields import FIELDS, XID, Missing, Value
 from hostengine.core.node import Node
-from hostengine.core.xids import meaning
+from hostengine.core.notices import Detail
+from hostengine.core.xids import Meaning, meaning
 from hostengine.modules.policy.conditions import ANY_XID, COUNTERS, Condition
+from hostengine.modules.policy.stored import Episode
+from hostengine.modules.policy.subjects import describe
 from hostengine.rules import Evidence, RuleHistory
 
 
 class PolicyViolation(NamedTuple):
-    value: float
+    value: float | None
     text: str
     xid: int | None = None
     is_drill: bool = False
+    # These are an incident's.
+    rule: str | None = None
+    is_failure: bool = False
+    details: Mapping[str, Detail] = {}
 
 
 class Monitor:
     def __init__(self, node: Node, entity: Entity, condition: Condition) -> None:
         self.entity = entity
         self.condition = condition
-        self.binding_id = node.describe(entity).binding_id
-        self.has_gaps = False  # At the latest look, something that could have violated it was not known.
+        self.binding_id = describe(node, entity).binding_id
         self._node = node
 
     def violations(self, now: float) -> list[PolicyViolation]:
@@ -36,6 +42,10 @@ class Monitor:
     def mark_reported(self) -> None:
         pass
 
+    def is_unknown(self, episode: Episode) -> bool:
+        """Whether, at the latest look, something that could have kept the episode open was not known."""
+        return False
+
 
 class FieldMonitor(Monitor):
     """Runs its check on the same evidence as a health rule."""
@@ -43,6 +53,7 @@ class FieldMonitor(Monitor):
     def __init__(self, node: Node, entity: Entity, condition: Condition) -> None:
         super().__init__(node, entity, condition)
         self.has_value = False
+        self._has_gaps = False
         self._history = RuleHistory()
 
     def violations(self, now: float) -> list[PolicyViolation]:
@@ -51,7 +62,7 @@ class FieldMonitor(Monitor):
         evidence = Evidence(values, self._history, now)
         real = evidence.judge(self._check)
         self.has_value = evidence.is_judged
-        self.has_gaps = any(reason is not Missing.NOT_SUPPORTED for reason in evidence.gaps.values())
+        self._has_gaps = any(reason is not Missing.NOT_SUPPORTED for reason in evidence.gaps.values())
         found = [real] if real else []
 
         injected = self._node.injected(self.entity, now)
@@ -60,6 +71,9 @@ class FieldMonitor(Monitor):
             if drill:
                 found.append(drill._replace(is_drill=True))
         return found
+
+    def is_unknown(self, episode: Episode) -> bool:
+        return self._has_gaps
 
     def _note(self, values: Mapping[int, Value], now: float) -> None:
         pass
@@ -110,14 +124,15 @@ class XidMonitor(Monitor):
         super().__init__(node, entity, condition)
         self._unreported: list[tuple[int, bool]] = []  # Each code, and whether it is a drill.
 
-    def add(self, code: int, is_drill: bool) -> None:
-        if (code, is_drill) not in self._unreported:
+    def add(self, code: int, about: Meaning, is_drill: bool) -> None:
+        if self.condition.counts_xid(code, about.severity) and (code, is_drill) not in self._unreported:
             self._unreported.append((code, is_drill))
 
     def violations(self, now: float) -> list[PolicyViolation]:
         injected = self._node.injected(self.entity, now)
         if XID.id in injected:  # A drill's episode lasts as long as its value.
-            self.add(int(injected[XID.id]), is_drill=True)
+            drilled = int(injected[XID.id])
+            self.add(drilled, meaning(drilled), is_drill=True)
         return [
             PolicyViolation(code, f"XID {code}, {meaning(code).name}", code, is_drill)
             for code, is_drill in self._unreported

@@ -108,6 +108,9 @@ def _environment(event: Mapping[str, Any]) -> list[str]:
         "VALUE": data["value"],
         "INJECTED": int(data["injected"]),
     }
+    if "rule" in data:  # It is an incident.
+        variables |= {key.upper(): data[key] for key in ("rule", "system", "severity", "remedy")}
+        variables["VALUE"] = ""
     if "entity" in data:  # It is no GPU.
         variables |= {"ENTITY": data["entity"], "GPU": "", "UUID": ""}
     return [f"PATH={files.PATH}", *(f"HOSTENGINE_{name}={value}" for name, value in variables.items())]

@@ -8,22 +8,35 @@ from hostengine.core import limits
 from hostengine.core.declared import refuse_if_declared
 from hostengine.core.definitions import ALL_GPUS, Definitions
 from hostengine.core.entity import GPU, Entity
-from hostengine.core.errors import Code, Refusal, require_range
+from hostengine.core.errors import Code, Refusal, quoted, require_range
 from hostengine.core.fields import XID, Missing, find_field
 from hostengine.core.node import Node
-from hostengine.modules.policy.conditions import ANY_XID, EVENTS, LIMITS, THRESHOLD, Condition
+from hostengine.modules.policy.conditions import (
+    ANY_XID,
+    COUNTERS,
+    EVENTS,
+    HEALTH,
+    INCIDENT,
+    LIMITS,
+    THRESHOLD,
+    Condition,
+)
 from hostengine.modules.policy.stored import POLICIES, Action, Policy
+from hostengine.rules import all_systems
 
 LONGEST_CLEAR_AFTER_S = 3600
+HIGHEST_XID = 999_999
 
 
 def parse_policy(given: types.Conditions, actions: Sequence[types.Action], clear_after_s: float) -> Policy:
     require_range("clear_after_s", clear_after_s, 0, LONGEST_CLEAR_AFTER_S)
     require_range("the number of thresholds", len(given.get("thresholds", ())), 0, limits.THRESHOLDS)
+    require_range("the number of incidents", len(given.get("incidents", ())), 0, limits.THRESHOLDS)
     require_range("the number of actions", len(actions), 0, limits.ACTIONS)
     conditions = tuple(dict.fromkeys(_parse_conditions(given)))
     if not conditions:
-        raise Refusal(Code.INVALID, f"a policy needs a condition: {', '.join([*LIMITS, *EVENTS])} or thresholds")
+        names = ", ".join([HEALTH, "incidents", *LIMITS, *EVENTS, "xid_numbers", "xid_classes"])
+        raise Refusal(Code.INVALID, f"a policy needs a condition: {names} or thresholds")
     return Policy(conditions, tuple(dict.fromkeys(map(_parse_action, actions))), clear_after_s)
 
 
@@ -67,8 +80,38 @@ def _parse_conditions(given: types.Conditions) -> Iterator[Condition]:
         if limit.is_count and value != int(value):
             raise Refusal(Code.INVALID, f"{name} must be a whole number from {limit.lowest} to {limit.highest}")
         yield Condition(name, above=value)
-    yield from (Condition(name) for name in EVENTS if by_name.get(name))
+    yield from (Condition(name) for name in COUNTERS if by_name.get(name))
+    if given.get("xid") or "xid_numbers" in given or "xid_classes" in given:
+        yield _parse_xids(given)
     yield from map(_parse_threshold, given.get("thresholds", ()))
+    if given.get("health"):
+        yield Condition(HEALTH, severity=given["health"])
+    yield from map(_parse_incident, given.get("incidents", ()))
+
+
+def _parse_xids(given: types.Conditions) -> Condition:
+    numbers = given.get("xid_numbers", [])
+    classes = given.get("xid_classes", [])
+    if given.get("xid") is False:
+        raise Refusal(Code.INVALID, "xid_numbers and xid_classes do not go with xid: false")
+    if not numbers and not classes and ("xid_numbers" in given or "xid_classes" in given):
+        raise Refusal(
+            Code.INVALID, "xid_numbers and xid_classes name no XID: leave them out, or give xid alone for all"
+        )
+    require_range("the length of xid_numbers", len(numbers), 0, limits.LIST_LENGTH)
+    for number in numbers:
+        require_range("an XID's number", number, 1, HIGHEST_XID)
+    return Condition(ANY_XID, xid_numbers=tuple(sorted(set(numbers))), xid_classes=tuple(sorted(set(classes))))
+
+
+def _parse_incident(given: types.IncidentCondition) -> Condition:
+    system = given.get("system")
+    rule = given.get("rule")
+    if (system is None) == (rule is None):
+        raise Refusal(Code.INVALID, "each of `incidents` needs either a system or a rule. For all of them, use health")
+    if system is not None and system not in all_systems():
+        raise Refusal(Code.INVALID, f"{quoted(system)} is not a system: give one of {', '.join(all_systems())}")
+    return Condition(INCIDENT, severity=given.get("severity", "warning"), system=system, rule=rule)
 
 
 def _parse_threshold(given: types.Threshold) -> Condition:
@@ -106,6 +149,14 @@ def _view_conditions(conditions: Sequence[Condition]) -> types.Conditions:
         if condition.field is not None:
             threshold = types.Threshold(field=condition.field, above=condition.above, below=condition.below)
             shown.setdefault("thresholds", []).append(threshold)
+        elif condition.name == HEALTH:
+            shown[HEALTH] = condition.severity
+        elif condition.name == INCIDENT:
+            which = {"system": condition.system} if condition.system else {"rule": condition.rule}
+            shown.setdefault("incidents", []).append(which | {"severity": condition.severity})
+        elif condition.xid_numbers or condition.xid_classes:
+            filters = {"xid_numbers": condition.xid_numbers, "xid_classes": condition.xid_classes}
+            shown |= {key: list(values) for key, values in filters.items() if values}
         elif condition.is_event:
             shown[condition.name] = True
         else:
@@ -126,9 +177,10 @@ def _view_action(action: Action, with_secrets: bool) -> types.Action:
 def _unarmed(
     node: Node, entities: list[Entity], conditions: Sequence[Condition], now: float
 ) -> Iterator[types.Unarmed]:
+    on_fields = [condition for condition in conditions if condition.fields]
     for entity in entities:
         description = node.describe(entity)
-        for condition in conditions:
+        for condition in on_fields:
             is_for_others = not condition.applies_to(entity) and any(map(condition.applies_to, entities))
             reason = None if is_for_others else _why_unarmed(node, entity, condition, now)
             if not reason:

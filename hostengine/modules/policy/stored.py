@@ -39,6 +39,7 @@ class Episode:
     condition: Condition
     xid: int | None = None
     is_drill: bool = False  # A drill has its own episode, so that it cannot hide a real one.
+    rule: str | None = None  # Each incident has its own too.
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class StoredEpisode:
     # Those, and any that have left the policy since. They are given the end.
     notified: tuple[Action, ...] = ()
     binding_id: str | None = None  # A rebind or a reboot ends the episode, also if no engine saw it.
+    is_failure: bool = False  # Its incident has fired as one.
 
 
 @dataclass(frozen=True)

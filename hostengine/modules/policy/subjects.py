@@ -1,15 +1,23 @@
 """An episode's subject is the text by which it knows its entity.
 
 For a GPU that is the UUID, so that a new card does not inherit what is owed to the old one in its slot. A card that
-has never been opened has only its bus id. Any other entity goes by its path.
+has never been opened has only its bus id. Any other entity goes by its path, and so does the node itself.
 """
 
 from hostengine.core.definitions import ALL_GPUS, Definitions
 from hostengine.core.description import Description
-from hostengine.core.entity import GPU, Entity, is_path
+from hostengine.core.entity import GPU, Entity, State, is_path
 from hostengine.core.instances import uuid_in
 from hostengine.core.node import Node
 from hostengine.modules.policy.stored import POLICIES, Episode
+
+THE_NODE = Entity("node", "")  # It stands for the owner of the incidents that no entity has.
+
+
+def describe(node: Node, entity: Entity) -> Description:
+    if entity == THE_NODE:
+        return Description(entity, "node", "the node", None, State.OK, None, node.boot_id)
+    return node.describe(entity)
 
 
 def subject_of(node: Node, entity: Entity) -> str:
@@ -19,9 +27,9 @@ def subject_of(node: Node, entity: Entity) -> str:
 
 
 def find_attached(node: Node, subject: str) -> Description | None:
-    for entity in node.present:
+    for entity in (THE_NODE, *node.present):
         if entity == entity.device and subject_of(node, entity) == subject:
-            return node.describe(entity)
+            return describe(node, entity)
     return None
 
 
@@ -36,6 +44,8 @@ def is_declared(definitions: Definitions, episode: Episode, counting_detached: b
     if not policy or episode.condition not in policy.conditions:
         return False
     if episode.group == ALL_GPUS:
+        return True
+    if episode.condition.is_on_incidents and is_path(episode.subject):  # Health covers more than the members.
         return True
     group = definitions.group(episode.group)
     members = group.members
