@@ -5,7 +5,7 @@ Slurm has no conditional update, so each change comes straight after a read that
 
 from collections.abc import Sequence
 
-from hostengine.schedulers.scheduler import Card, Cluster, DrainedBy, NodeState, Scheduler, SchedulerError
+from hostengine.schedulers.scheduler import Card, Cluster, DrainedBy, Finding, NodeState, Scheduler, SchedulerError
 from hostengine.schedulers.slurm.commands import Node, Refused, read_jobs, read_nodes, run
 from hostengine.schedulers.slurm.reason import Reason, parse, plain
 
@@ -101,6 +101,15 @@ class Slurm(Scheduler):
 
     async def exclude(self, cards: Sequence[Card], reason: str) -> str | None:
         return "Slurm drains only whole nodes, and would give jobs a GPU that the driver hides" if cards else None
+
+    async def publish(self, findings: Sequence[Finding]) -> None:
+        """A node's Comment and Extra are the site's."""
+
+    async def announce(self, kind: str, text: str, is_warning: bool) -> None:
+        """slurmctld logs each drain and resume by itself."""
+
+    async def close(self) -> None:
+        """No connection stays open."""
 
     async def _node(self) -> Node:
         """Only the exact name is found, so a list of nodes or ALL never reaches scontrol."""
