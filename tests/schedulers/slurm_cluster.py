@@ -17,6 +17,7 @@ from tests.harness import can_unshare, free_address, needs, run, until
 # all that it has started end with it, as on a node that goes down.
 NAMESPACES = ("--uts", "--pid", "--fork", "--kill-child", "--mount-proc")
 AS_LOCALHOST = ("sh", "-c", 'hostname localhost && "$@" & wait', "sh")
+ENDS_WITH_TESTS = ("setpriv", "--pdeathsig", "KILL")  # Also when pytest is killed.
 
 MARKS = [
     pytest.mark.schedulers,
@@ -122,7 +123,7 @@ class SlurmCluster:
         until(lambda: self.node(node, "BootTime") not in (before, "None"))
 
     def _spawn(self, name, program, *arguments):
-        words = ["unshare", *NAMESPACES, *AS_LOCALHOST, shutil.which(program), *arguments]
+        words = [*ENDS_WITH_TESTS, "unshare", *NAMESPACES, *AS_LOCALHOST, shutil.which(program), *arguments]
         with (self.folder / f"{name}.out").open("a") as out:
             self._daemons[name] = psutil.Popen(
                 words, cwd=self.folder, env=self.environment, stdin=subprocess.DEVNULL, stdout=out, stderr=out

@@ -124,6 +124,8 @@ def test_the_node_is_still_the_engines_after_its_reboot(start, return_to_service
     slurm.boot()
     until(slurm.state, {"IDLE", "DRAIN"})
     assert n1.state().drained_by is DrainedBy.ENGINE
+    n1.cancel_reboot()
+    assert slurm.reason().endswith("Z]")
     n1.resume()
     until(slurm.state, {"IDLE"})
     assert slurm.reboots == 1

@@ -95,9 +95,11 @@ class Slurm(Scheduler):
     async def cancel_reboot(self) -> None:
         node = await self._node()
         own = _own_reason(node)
-        if own and own.asks_reboot and "reboot_requested" in node.states:
+        if not own:
+            return
+        if own.asks_reboot and "reboot_requested" in node.states:
             await run("scontrol", "cancel_reboot", node.name)
-            await self.drain(own.text)  # Drops the mark, which would make an operator's next request the engine's.
+        await self.drain(own.text)  # Drops a spent mark, which would make an operator's next request the engine's.
 
     async def exclude(self, cards: Sequence[Card], reason: str) -> str | None:
         return "Slurm drains only whole nodes, and would give jobs a GPU that the driver hides" if cards else None
