@@ -4,7 +4,6 @@ import os
 import socket
 from pathlib import Path
 
-from hostengine.daemon import StartError
 from hostengine.options import Options
 from hostengine.schedulers.scheduler import Scheduler
 
@@ -16,4 +15,8 @@ def create_scheduler(options: Options, host_root: Path) -> Scheduler | None:
         from hostengine.schedulers.slurm import Slurm
 
         return Slurm(options.node_name or os.environ.get("NODE_NAME") or socket.gethostname().partition(".")[0])
-    raise StartError(f"--scheduler {options.scheduler} is not available")
+    from hostengine.schedulers.kubernetes.scheduler import Kubernetes
+
+    # The kubelet's default is the host's whole name, in lower case.
+    node_name = options.node_name or os.environ.get("NODE_NAME") or socket.gethostname().lower()
+    return Kubernetes(node_name, host_root, options.kubernetes)

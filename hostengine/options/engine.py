@@ -29,6 +29,7 @@ from hostengine.modules.repair.settings import Level
 from hostengine.options import config, exporter, values
 from hostengine.options.config import Config
 from hostengine.options.values import LOOPBACK, Address
+from hostengine.schedulers.kubernetes.settings import KubernetesSettings
 from hostengine.sim.presets import DEFAULT_PRESET, PRESETS
 from hostengine.sim.recording import Recording, load
 from hostengine.sim.world import SimulationError
@@ -55,6 +56,7 @@ class Options:
     scheduler: str | None
     node_name: str | None  # Only if it was given, as each scheduler has a default of its own.
     repair: Level
+    kubernetes: KubernetesSettings
     tls_cert: str | None
     tls_key: str | None
     simulate: str | Recording | None  # A preset's name, or a recording.
@@ -158,6 +160,7 @@ def _options(
         scheduler=given.scheduler,
         node_name=given.node_name,
         repair=Level(given.repair),
+        kubernetes=KubernetesSettings(given.kubernetes_drain, given.kubernetes_gpu_nodes, given.reboot_sentinel),
         tls_cert=given.tls_cert,
         tls_key=given.tls_key,
         simulate=given.simulate,
@@ -179,6 +182,13 @@ def _node_name(text: str) -> str:
     """Slurm would take a comma or brackets for a list of nodes."""
     if not re.fullmatch(r"\w[\w.-]{0,252}", text, re.ASCII):
         raise argparse.ArgumentTypeError(f"{text!r} is not the name of one node")
+    return text
+
+
+def _sentinel(text: str) -> str:
+    """A file that outlasted the boot would make kured reboot the node again and again."""
+    if not re.fullmatch(r"/run(/\w[\w.-]{0,200})+", text, re.ASCII):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a file under /run, which a reboot empties")
     return text
 
 
@@ -276,6 +286,26 @@ def _parser() -> argparse.ArgumentParser:
         choices=[level.value for level in Level],
         default=Level.OFF.value,
         help="how far the repair of a sick node may go; dry-run only journals what it would do (default off)",
+    )
+    defaults = KubernetesSettings()
+    add(
+        "--kubernetes-drain",
+        choices=("taint", "cordon"),
+        default=defaults.drain,
+        help="how new pods are kept off the node (default %(default)s)",
+    )
+    add(
+        "--kubernetes-gpu-nodes",
+        default=defaults.gpu_nodes,
+        metavar="SELECTOR",
+        help="the labels of the nodes that the breaker counts (default %(default)s)",
+    )
+    add(
+        "--reboot-sentinel",
+        type=_sentinel,
+        default=defaults.reboot_sentinel,
+        metavar="FILE",
+        help="the host's file that kured watches (default %(default)s)",
     )
     add("--tls-cert", metavar="FILE", help="serve the REST API over TLS with this PEM certificate chain")
     add("--tls-key", metavar="FILE", help="the certificate's PEM key, without a passphrase")

@@ -20,6 +20,7 @@ class NodeState(NamedTuple):
     drained_by: DrainedBy
     reason: str
     work: Sequence[str]  # The jobs or pods that have not ended, by name. Pods that belong to the node are left out.
+    other_work: Sequence[str] = ()  # Pods without a GPU, which `work` lacks. Only a reboot has to wait for them.
 
 
 class Cluster(NamedTuple):
@@ -68,6 +69,10 @@ class Scheduler(Protocol):
     async def evict(self) -> Sequence[str]:
         """Asks running work to leave. Returns what cannot be evicted now, each with its reason."""
 
+    async def evict_others(self) -> Sequence[str]:
+        """The same for `other_work`."""
+        return ()
+
     @abstractmethod
     async def reboot(self, reason: str) -> None:
         """Asks for a reboot of the drained node, which stays drained after it."""
@@ -75,6 +80,12 @@ class Scheduler(Protocol):
     @abstractmethod
     async def cancel_reboot(self) -> None:
         """Takes back the engine's own request, if it is still open."""
+
+    async def pause_gpu_clients(self) -> None:
+        """Asks the scheduler's own programs that hold the GPUs to leave, for a reset. It does not wait for them."""
+
+    async def resume_gpu_clients(self) -> None:
+        """Lets those back that the engine has paused."""
 
     async def publish(self, findings: Sequence[Finding]) -> None:
         """Shows the node's health, where the scheduler has a place for it."""

@@ -20,6 +20,7 @@ from hostengine.export.series import Series
 from hostengine.export.settings import Kubernetes
 from hostengine.export.slurm import JobLabels
 from hostengine.options import parse
+from hostengine.schedulers.kubernetes import client
 from tests.core.bench import TEMP, Bench, uuid
 from tests.kubelet import pod
 
@@ -59,7 +60,7 @@ def api_server(tmp_path, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever).start()
-        monkeypatch.setattr(apiserver, "ACCOUNT", tmp_path)
+        monkeypatch.setattr(client, "ACCOUNT", tmp_path)
         monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
         monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(server.server_port))
         monkeypatch.setenv("NODE_NAME", "node7")

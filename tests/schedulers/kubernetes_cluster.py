@@ -19,13 +19,14 @@ from tests.harness import free_address, needs, run, until
 
 MARKS = [pytest.mark.schedulers, needs("etcd"), needs("kube-apiserver"), needs("kubectl")]
 GATES = "--feature-gates=DRADeviceTaints=true"
+GPU_NODE = {"nvidia.com/gpu.present": "true"}
 MERGE_PATCH = {"Content-Type": "application/merge-patch+json"}
 
 # The engine finds its token where the kubelet mounts it. A test may not write there.
 IN_POD = """
 import pathlib, runpy, sys
-from hostengine.export import apiserver
-apiserver.ACCOUNT = pathlib.Path(sys.argv[1])
+from hostengine.schedulers.kubernetes import client
+client.ACCOUNT = pathlib.Path(sys.argv[1])
 sys.argv = sys.argv[2:]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
@@ -35,7 +36,9 @@ class Account:
     """What a pod is given to reach the API server: a folder with `token` and `ca.crt`, and an environment."""
 
     def __init__(self, cluster, pod, namespace):
-        self._cluster, self._pod, self._namespace = cluster, pod, namespace
+        self._cluster = cluster
+        self.pod = pod
+        self.namespace = namespace
         self._spec = cluster.get(f"/api/v1/namespaces/{namespace}/pods/{pod}")["spec"]
         self.folder = cluster.folder / f"account-{namespace}-{pod}"
         self.folder.mkdir(exist_ok=True)
@@ -60,8 +63,8 @@ class Account:
 
     def rotate(self):
         """A new token, bound to the pod and so to its node."""
-        path = f"/api/v1/namespaces/{self._namespace}/serviceaccounts/{self._spec['serviceAccountName']}/token"
-        bound = {"apiVersion": "v1", "kind": "Pod", "name": self._pod}
+        path = f"/api/v1/namespaces/{self.namespace}/serviceaccounts/{self._spec['serviceAccountName']}/token"
+        bound = {"apiVersion": "v1", "kind": "Pod", "name": self.pod}
         (self.folder / "token.new").write_text(
             self._cluster.post(path, {"spec": {"boundObjectRef": bound}})["status"]["token"]
         )
@@ -188,6 +191,19 @@ class Cluster:
     def account(self, pod, namespace):
         """Of a pod that was added with `serviceAccountName`."""
         return Account(self, pod, namespace)
+
+    def install_engine(self):
+        self.add_namespace("gpu-operator")
+        self.post("/api/v1/namespaces/gpu-operator/serviceaccounts", {"metadata": {"name": "hostengine"}})
+        account = "--serviceaccount=gpu-operator:hostengine"
+        self.kubectl("create", "clusterrolebinding", "hostengine", "--clusterrole=cluster-admin", account)
+
+    def add_engine_pod(self, node):
+        """After `install_engine`. Returns its account."""
+        owner = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "hostengine", "uid": "1", "controller": True}
+        name = f"hostengine-{node}"
+        self.add_pod(name, node, "gpu-operator", metadata={"ownerReferences": [owner]}, serviceAccountName="hostengine")
+        return self.account(name, "gpu-operator")
 
     def _write_credentials(self):
         server = self.authority.issue_cert("127.0.0.1")
