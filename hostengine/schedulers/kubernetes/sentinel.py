@@ -1,5 +1,6 @@
 """The file whose existence makes kured reboot the node. Package managers write the same one."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from hostengine.schedulers.scheduler import SchedulerError
@@ -9,18 +10,15 @@ PREFIX = b"hostengine: "
 
 def create(path: Path, reason: str) -> None:
     """One that is there already has the same effect, and stays its writer's."""
-    if path.exists():
-        return
     draft = path.with_name(f".{path.name}.hostengine")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.unlink(missing_ok=True)
         with draft.open("xb") as file:
             file.write(PREFIX + reason.encode(errors="replace") + b"\n")
-        path.hardlink_to(draft)  # So it is never there without the text that shows it to be ours.
+        with suppress(FileExistsError):
+            path.hardlink_to(draft)  # So it is never there without the text that shows it to be ours.
         draft.unlink()
-    except FileExistsError:
-        draft.unlink(missing_ok=True)
     except OSError as error:
         raise SchedulerError(f"cannot ask kured for a reboot: cannot write {path}: {error.strerror}") from None
 
