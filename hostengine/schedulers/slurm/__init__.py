@@ -104,6 +104,12 @@ class Slurm(Scheduler):
     async def exclude(self, cards: Sequence[Card], reason: str) -> str | None:
         return "Slurm drains only whole nodes, and would give jobs a GPU that the driver hides" if cards else None
 
+    async def pause_gpu_clients(self) -> None:
+        """Slurm has no program that must leave."""
+
+    async def resume_gpu_clients(self) -> None:
+        """None was paused."""
+
     async def publish(self, findings: Sequence[Finding]) -> None:
         """A node's Comment and Extra are the site's."""
 
