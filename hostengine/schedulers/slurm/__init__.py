@@ -5,15 +5,12 @@ Slurm has no conditional update, so each change comes straight after a read that
 
 from collections.abc import Sequence
 
+from dcgmi_py.slurm.nodes import REBOOTING, Node, count, is_out, own_reason
+from dcgmi_py.slurm.reason import Reason, parse, plain
 from hostengine.schedulers.scheduler import Card, Cluster, DrainedBy, Finding, NodeState, Scheduler, SchedulerError
-from hostengine.schedulers.slurm.commands import Node, Refused, read_jobs, read_nodes, run
-from hostengine.schedulers.slurm.reason import Reason, parse, plain
+from hostengine.schedulers.slurm.commands import Refused, read_jobs, read_nodes, run
 
-OUT = {"drain", "down", "fail"}
 BUSY = {"allocated", "mixed", "completing"}
-REBOOTING = {"reboot_requested", "reboot_issued"}
-ABSENT = {"cloud", "powered_down"}
-NOT_RESPONDING = "Not responding"
 
 
 class Slurm(Scheduler):
@@ -30,22 +27,17 @@ class Slurm(Scheduler):
         return NodeState(_drained_by(node), node.reason, work)
 
     async def cluster(self) -> Cluster:
-        """Counts the nodes that have GPUs, or all if Slurm knows of no GPU."""
         nodes = (await read_nodes()).values()
         if not nodes:
             raise SchedulerError("sinfo lists no nodes")
-        drains = sorted((own.since, node.name) for node in nodes if (own := _own_reason(node)))
-        drained = [name for _, name in drains]
-        present = [node for node in nodes if not node.states >= ABSENT]
-        counted = [node for node in present if node.has_gpus] or present
-        return Cluster(len({node.name for node in counted}.union(drained)), drained)
+        return Cluster(*count(nodes))
 
     async def drain(self, reason: str) -> None:
         node = await self._node()
         if _drained_by(node) is DrainedBy.OTHER:
             return
         text = plain(reason)
-        own = _own_reason(node)
+        own = own_reason(node)
         new = own._replace(text=text) if own else Reason(text)
         if "drain" not in node.states or parse(node.reason) not in (new, Reason(text)):
             await self._update("state=drain", f"reason={new}")
@@ -53,7 +45,7 @@ class Slurm(Scheduler):
     async def resume(self) -> None:
         await self.cancel_reboot()
         node = await self._node()
-        if not _own_reason(node):
+        if not own_reason(node):
             return
         if "invalid_reg" in node.states:
             raise SchedulerError(f"slurmd has reported less than is configured for {node.name}: restart slurmd")
@@ -79,7 +71,7 @@ class Slurm(Scheduler):
     async def reboot(self, reason: str) -> None:
         """With ASAP or a next state, Slurm would end the drain after the boot."""
         node = await self._node()
-        own = _own_reason(node)
+        own = own_reason(node)
         if not own:
             raise SchedulerError(f"{node.name} is not rebooted, because the engine has not drained it")
         if node.states & REBOOTING:
@@ -94,7 +86,7 @@ class Slurm(Scheduler):
 
     async def cancel_reboot(self) -> None:
         node = await self._node()
-        own = _own_reason(node)
+        own = own_reason(node)
         if not own:
             return
         if own.asks_reboot and "reboot_requested" in node.states:
@@ -130,19 +122,7 @@ class Slurm(Scheduler):
         await run("scontrol", "update", f"nodename={self.node_name}", *settings)
 
 
-def _own_reason(node: Node) -> Reason | None:
-    """None unless the engine has taken the node out. Slurm 22.05 turns DRAIN into DOWN when a reboot times out."""
-    reason = parse(node.reason)
-    if not reason or not node.states & {"drain", "down"}:
-        return None
-    return reason._replace(
-        since=reason.since or node.reason_time, asks_reboot=reason.asks_reboot and bool(node.states & REBOOTING)
-    )
-
-
 def _drained_by(node: Node) -> DrainedBy:
-    if _own_reason(node):
+    if own_reason(node):
         return DrainedBy.ENGINE
-    if node.states & OUT == {"down"} and node.reason == NOT_RESPONDING:
-        return DrainedBy.NOBODY  # ReturnToService can end this at any moment, and Slurm's own drains replace it too.
-    return DrainedBy.OTHER if node.states & OUT else DrainedBy.NOBODY
+    return DrainedBy.OTHER if is_out(node) else DrainedBy.NOBODY

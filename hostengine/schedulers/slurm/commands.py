@@ -7,16 +7,12 @@ import signal
 from contextlib import suppress
 from typing import NamedTuple
 
+from dcgmi_py.slurm.nodes import SINFO, Node, environment, parse_nodes
 from hostengine.schedulers.scheduler import SchedulerError
 
 DEADLINE_S = 30  # Slurm's commands give up by themselves after MessageTimeout, which is 10 s by default.
 MAX_QUOTED = 200
-# These would filter an answer, change its form, or ask another cluster.
-IGNORED_VARIABLES = ("SCONTROL_", "SINFO_", "SQUEUE_", "SLURM_CLUSTERS")
 
-END_OF_ROW = "\x1e"  # A reason may have several lines.
-NODE_FORMAT = f"NodeList:|,StateComplete:|,Gres:|,TimeStamp:|,Reason:{END_OF_ROW}"
-NODE_ROW = re.compile(r"([^\s|]+)\|([a-z_+]+)\|([^|]*)\|(\d+|Unknown|None)\|(.*)", re.DOTALL)
 JOB_HEADER = "JOBID|STATE"
 JOB_ROW = re.compile(r"(\d+(?:[_+]\d+)?)\|([A-Z_]+)")
 
@@ -25,40 +21,17 @@ class Refused(SchedulerError):
     """The command ended with an error."""
 
 
-class Node(NamedTuple):
-    name: str
-    states: frozenset[str]  # The base state and its flags, such as idle and drain.
-    has_gpus: bool
-    reason: str
-    reason_time: int  # By the controller's clock, or 0.
-
-
 class Job(NamedTuple):
     id: str  # With its place in an array (7_2), or in a heterogeneous job (7+1).
     state: str
 
 
 async def read_nodes(*filters: str) -> dict[str, Node]:
-    """By name, since sinfo lists a node once for each of its partitions."""
-    output = await run("sinfo", "--local", "--all", "--Node", "--noheader", f"--Format={NODE_FORMAT}", *filters)
-    *rows, rest = output.split(f"{END_OF_ROW}\n")
-    if rest:
-        raise _unreadable("sinfo", rest)
-    return {node.name: node for node in map(_parse_node, rows)}
-
-
-def _parse_node(row: str) -> Node:
-    match = NODE_ROW.fullmatch(row)
-    if not match:
-        raise _unreadable("sinfo", row)
-    name, states, gres, time, reason = match.groups()
-    return Node(
-        name,
-        frozenset(states.split("+")),
-        has_gpus=any(resource.partition(":")[0] == "gpu" for resource in gres.split(",")),
-        reason="" if reason == "none" else reason,
-        reason_time=int(time) if time.isdigit() else 0,
-    )
+    output = await run(*SINFO, *filters)
+    try:
+        return parse_nodes(output)
+    except ValueError as error:
+        raise _unreadable("sinfo", str(error)) from None
 
 
 async def read_jobs(node_name: str) -> list[Job]:
@@ -82,7 +55,6 @@ def _unreadable(program: str, text: str) -> SchedulerError:
 
 
 async def run(program: str, *arguments: str) -> str:
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(IGNORED_VARIABLES)}
     try:
         process = await asyncio.create_subprocess_exec(
             program,
@@ -90,7 +62,7 @@ async def run(program: str, *arguments: str) -> str:
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
-            env=environment | {"SLURM_TIME_FORMAT": "%s"},
+            env=environment(),
             start_new_session=True,
         )
     except OSError as error:

@@ -1,0 +1,1 @@
+"""The work of `dcgmi_py slurm`. The engine shares `nodes` and `reason`."""
