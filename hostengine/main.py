@@ -107,7 +107,7 @@ async def _run(options: Options) -> None:
         log.info("the built-in counters are used: give -f %s for dcgm-exporter's file", DCGM_COUNTERS)
 
     engine, root = _create_engine(options, state)
-    commands = Commands((*PYTHON, "hostengine.worker"), (*PYTHON, "hostengine.hotplug.write"))
+    commands = Commands((*PYTHON, "hostengine.worker", *_root_flags(options)), (*PYTHON, "hostengine.hotplug.write"))
     if options.simulate:
         commands = Commands((*PYTHON, "hostengine.sim.worker", str(root)), (*PYTHON, "hostengine.sim.write"))
     scheduler = create_scheduler(options, root)
@@ -169,13 +169,17 @@ def _create_engine(options: Options, state: Folder) -> tuple[Engine, Path]:
         log.info("not running as root: a field that needs root has the reason no_permission")
     about = About(os.environ.get("NODE_NAME") or socket.gethostname(), time.time(), bool(options.simulate))
     sysfs = Sysfs(root)
-    driver += [str(root), *(f"{ROOT_FLAG}{folder}" for folder in options.driver_roots)]
+    driver += [str(root), *_root_flags(options)]
     try:
         engine = Engine(about, Database(folder, (*TABLES, ARRIVALS, PORTS), state), sysfs, options.expect_gpus)
     except OSError as error:
         raise StartError(f"cannot read the host's sys/ and proc/: {error}") from None
     add_collectors(engine, sysfs, driver, options.checks)
     return engine, root
+
+
+def _root_flags(options: Options) -> list[str]:
+    return [f"{ROOT_FLAG}{folder}" for folder in options.driver_roots]
 
 
 def _raise_file_limit() -> None:

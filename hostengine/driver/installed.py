@@ -8,52 +8,21 @@ from collections.abc import Callable, Sequence
 import pynvml
 
 from hostengine.core.messages import LibraryChanged, Message
+from hostengine.libraries import NVML, find_library
 
-SONAME = "libnvidia-ml.so.1"
 POLL_S = 2
-MAX_LINKS = 40
-_MULTIARCH = f"{os.uname().machine}-linux-gnu"
-FOLDERS = (f"usr/lib/{_MULTIARCH}", "usr/lib64", f"lib/{_MULTIARCH}", "lib64", "usr/lib", "lib")
 
 
 def load_from(roots: Sequence[str]) -> str | None:
-    """Have pynvml use the library in the first root that has one, or say why it cannot.
-
-    It is loaded by its path, since putting a host's folder on the search path would bring that host's libc too.
-    """
-    for root in roots:
-        for folder in FOLDERS:
-            path = _resolve(root, f"{folder}/{SONAME}")
-            if os.path.isfile(path):
-                try:
-                    pynvml.nvmlLib = ctypes.CDLL(path)
-                except OSError as error:
-                    return f"cannot load {SONAME}: {error}"
-                return None
-    return f"{SONAME} was not found under --driver-root {' or '.join(roots)}"
-
-
-def _resolve(root: str, path: str) -> str:
-    """Follows links as if `root` were /. Debian's alternatives are absolute links, which would lead out of it."""
-    done: list[str] = []
-    left = path.split("/")
-    links = 0
-    while left:
-        part = left.pop(0)
-        if part in ("", "."):
-            continue
-        here = os.path.join(root, *done, part)
-        if part == "..":
-            done = done[:-1]
-        elif os.path.islink(here) and links < MAX_LINKS:
-            links += 1
-            target = os.readlink(here)
-            if target.startswith("/"):
-                done = []
-            left = target.split("/") + left
-        else:
-            done.append(part)
-    return os.path.join(root, *done)
+    """Have pynvml use the library in the first root that has one, or say why it cannot."""
+    path = find_library(roots, NVML)
+    if not path:
+        return f"{NVML} was not found under --driver-root {' or '.join(roots)}"
+    try:
+        pynvml.nvmlLib = ctypes.CDLL(path)
+    except OSError as error:
+        return f"cannot load {NVML}: {error}"
+    return None
 
 
 def follow_library(send: Callable[[Message], None]) -> None:
@@ -66,7 +35,7 @@ def follow_library(send: Callable[[Message], None]) -> None:
     if not loaded:
         return
     # The loaded file is named for its version, and an upgrade points the link beside it to another.
-    paths = (os.path.join(os.path.dirname(loaded), SONAME), loaded.rstrip("\n"))
+    paths = (os.path.join(os.path.dirname(loaded), NVML), loaded.rstrip("\n"))
     seen = list(map(_stamp, paths))
     while True:
         time.sleep(POLL_S - time.monotonic() % POLL_S)

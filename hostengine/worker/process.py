@@ -6,10 +6,12 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from hostengine.core.messages import ROOT_FLAG
 from hostengine.parent import die_with_parent
 from hostengine.worker import TESTS
 from hostengine.worker.catalogue import Bench, Faulty, Team
 from hostengine.worker.cuda import CannotRun, Cuda
+from hostengine.worker.driver_root import load_driver
 
 CUDA_ERRORS = ("CUDARuntimeError", "CUDADriverError", "CUBLASError")
 # Uncorrectable ECC and NVLink errors. Any other status that comes before the first result may be the installation's.
@@ -38,6 +40,9 @@ def _run(order: dict[str, Any], report: Callable[..., None]) -> None:
         # This puts host buffers on the GPU's own NUMA node. One on another node would look like a slow link.
         if cpus := os.sched_getaffinity(0) & set(order["cpus"] or ()):
             os.sched_setaffinity(0, cpus)
+        roots = [word.removeprefix(ROOT_FLAG) for word in sys.argv if word.startswith(ROOT_FLAG)]
+        if roots:
+            load_driver(roots)
         gpu = Cuda(order["uuid"], order["bus_id"], order["peers"], lambda: report(has_loaded=True))
         _try_out(gpu)
         has_worked = True
