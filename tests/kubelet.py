@@ -18,6 +18,12 @@ def pod(name, *devices, resource="nvidia.com/gpu", namespace="team", container="
     return field(1, field(1, name), field(2, namespace), field(3, field(1, container), given, cpus))
 
 
+def pod_with_claim(name, pool, *devices, driver="gpu.nvidia.com"):
+    given = (field(4, field(2, driver), field(3, pool), field(4, device)) for device in devices)
+    claim = field(5, field(2, f"{name}-claim"), field(3, "team"), *given)
+    return field(1, field(1, name), field(2, "team"), field(3, field(1, "main"), claim))
+
+
 class Kubelet:
     def __init__(self, socket):
         self.socket, self.pods = socket, []

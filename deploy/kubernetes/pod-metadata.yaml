@@ -1,10 +1,12 @@
-# Only for --kubernetes-enable-pod-labels, --kubernetes-enable-pod-uid and --kubernetes-virtual-gpus.
+# Only for --kubernetes-enable-pod-labels, --kubernetes-enable-pod-uid, --kubernetes-virtual-gpus and
+# --kubernetes-enable-dra.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: hostengine
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

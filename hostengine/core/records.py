@@ -33,6 +33,7 @@ class GpuSlice(NamedTuple):
     nvml_id: int
     profile: str
     compute: tuple[ComputeSlice, ...] = ()
+    start: int | None = None  # Its first memory slice, which only root is told.
 
     @property
     def key(self) -> str:

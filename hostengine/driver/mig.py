@@ -18,8 +18,10 @@ def layout(handle: Any) -> Layout:
         return Layout()
     capacity = pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)
     # Only root can list GPU instances. Other users find those that have a compute instance, as its parent.
-    listed = attempt(lambda: dict(_gpu_instances(handle)))
-    profiles: dict[int, str] = {} if isinstance(listed, Missing) else listed
+    listed = attempt(lambda: list(_gpu_instances(handle)))
+    known: list[GpuSlice] = [] if isinstance(listed, Missing) else listed
+    profiles = {each.nvml_id: each.profile for each in known}
+    starts = {each.nvml_id: each.start for each in known}
     compute: dict[int, list[ComputeSlice]] = {}
     for position in range(capacity):
         try:
@@ -35,7 +37,7 @@ def layout(handle: Any) -> Layout:
     slices = []
     for number in sorted(profiles):
         compute_slices = tuple(sorted(compute.get(number, ())))
-        slices.append(GpuSlice(number, profiles[number], compute_slices))
+        slices.append(GpuSlice(number, profiles[number], compute_slices, starts.get(number)))
     return Layout(capacity, tuple(slices))
 
 
@@ -47,7 +49,7 @@ def handle_of(gpu: Any, instance: GpuSlice) -> Any:
     return device if pynvml.nvmlDeviceGetUUID(device) == instance.compute[0].uuid else Missing.FAILED
 
 
-def _gpu_instances(handle: Any) -> Iterator[tuple[int, str]]:
+def _gpu_instances(handle: Any) -> Iterator[GpuSlice]:
     for number in range(pynvml.NVML_GPU_INSTANCE_PROFILE_COUNT):
         profile = attempt(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, handle, number)
         if not isinstance(profile, Missing):
@@ -55,7 +57,8 @@ def _gpu_instances(handle: Any) -> Iterator[tuple[int, str]]:
             count = c_uint()
             pynvml.nvmlDeviceGetGpuInstances(handle, profile.id, found, byref(count))
             for instance in found[: count.value]:
-                yield pynvml.nvmlGpuInstanceGetInfo(instance).id, _profile(profile.name)
+                info = pynvml.nvmlGpuInstanceGetInfo(instance)
+                yield GpuSlice(info.id, _profile(profile.name), start=info.placement.start)
 
 
 def _profile(name: str) -> str:

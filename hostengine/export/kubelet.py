@@ -8,13 +8,16 @@ from typing import Any, NamedTuple
 from hostengine.export import ExportError
 
 DEADLINE_S = 3
+DRA_DRIVER = "gpu.nvidia.com"
 METHOD = "/v1.PodResourcesLister/List"
 # The part of the API's schema that is read: each message's fields by number, with * where they repeat.
 SCHEMA = {
     "Answer": {1: ("pods", "*Pod")},
     "Pod": {1: ("name", "string"), 2: ("namespace", "string"), 3: ("containers", "*Container")},
-    "Container": {1: ("name", "string"), 2: ("devices", "*Devices")},
+    "Container": {1: ("name", "string"), 2: ("devices", "*Devices"), 5: ("claims", "*Claim")},
     "Devices": {1: ("resource", "string"), 2: ("ids", "*string")},
+    "Claim": {2: ("name", "string"), 3: ("namespace", "string"), 4: ("devices", "*ClaimedDevice")},
+    "ClaimedDevice": {2: ("driver", "string"), 3: ("pool", "string"), 4: ("name", "string")},
 }
 OPTIONS = {
     "grpc.default_authority": "localhost",  # By default it is the socket's path, which Go's server refuses.
@@ -31,7 +34,19 @@ class Allocation(NamedTuple):
     device: str
 
 
-def list_allocations(socket: str, more_resources: Container[str]) -> list[Allocation]:
+class Claim(NamedTuple):
+    """A device that a container has through Dynamic Resource Allocation."""
+
+    namespace: str
+    pod: str
+    container: str
+    device: str
+    pool: str
+    claim_name: str
+    claim_namespace: str
+
+
+def list_allocations(socket: str, more_resources: Container[str]) -> list[Allocation | Claim]:
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # The engine forks only to start other programs.
     import grpc
 
@@ -40,14 +55,17 @@ def list_allocations(socket: str, more_resources: Container[str]) -> list[Alloca
             answer = _answer_class().FromString(channel.unary_unary(METHOD)(b"", timeout=DEADLINE_S))
     except grpc.RpcError as error:
         raise ExportError(f"no answer at {socket} ({error.code().name})") from None
-    return sorted(
-        Allocation(pod.namespace, pod.name, container.name, device)
-        for pod in answer.pods
-        for container in pod.containers
-        for given in container.devices
-        if _is_gpu(given.resource) or given.resource in more_resources
-        for device in given.ids
-    )
+    found: list[Allocation | Claim] = []
+    for pod in answer.pods:
+        for container in pod.containers:
+            holder = (pod.namespace, pod.name, container.name)
+            for given in container.devices:
+                if _is_gpu(given.resource) or given.resource in more_resources:
+                    found += (Allocation(*holder, device) for device in given.ids)
+            for claim in container.claims:
+                gpus = (device for device in claim.devices if device.driver == DRA_DRIVER)
+                found += (Claim(*holder, gpu.name, gpu.pool, claim.name, claim.namespace) for gpu in gpus)
+    return sorted(found)
 
 
 def _is_gpu(resource: str) -> bool:

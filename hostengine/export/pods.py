@@ -13,7 +13,7 @@ from hostengine.core.entity import Entity
 from hostengine.core.fields import Missing
 from hostengine.core.node import Node
 from hostengine.core.records import PROCESSES
-from hostengine.export import apiserver, kubelet
+from hostengine.export import apiserver, dra, kubelet
 from hostengine.export.arrivals import Arrivals
 from hostengine.export.counters import COMPUTED
 from hostengine.export.polled import Polled
@@ -29,7 +29,9 @@ _REPLICA = re.compile(r"(.*?)(?:(?:::|/vgpu)(\d+))?", re.DOTALL)
 _POD_UID = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
 # Labels that only some series have, and that a pod's must not take either.
 _COMPUTED = "|".join(label for computation in COMPUTED.values() for label in computation.labels)
-_RESERVED = re.compile(rf"__.*|err_code|err_msg|injected|vgpu|pod_uid|GPU_I_\w+|{_COMPUTED}")
+_RESERVED = re.compile(
+    rf"__.*|err_code|err_msg|injected|vgpu|pod_uid|dra_(claim|driver|pool|device|mig)_\w+|GPU_I_\w+|{_COMPUTED}"
+)
 
 
 class Holder(NamedTuple):
@@ -51,7 +53,9 @@ class Pods:
         self._arrivals = Arrivals(node, "pod")
         self._metadata = Polled("api_server", apiserver.list_pods, API_SERVER_S, changed)
         self._uids = Polled("pod_processes", self._read_uids, 1, changed)
-        self._allocations: Polled[list[kubelet.Allocation]] | None = None
+        self._devices = Polled("resource_slices", self._read_devices, API_SERVER_S, changed)
+        self._allocations: Polled[list[kubelet.Allocation | kubelet.Claim]] | None = None
+        self._claims: list[kubelet.Claim] = []
         kubernetes = self._kubernetes
         if kubernetes:
             read = partial(kubelet.list_allocations, kubernetes.socket, kubernetes.resources)
@@ -61,6 +65,8 @@ class Pods:
                 self.sources.append(self._metadata)
             if kubernetes.virtual_gpus:
                 self.sources.append(self._uids)
+            if kubernetes.dra:
+                self.sources.append(self._devices)
 
     @property
     def shares_gpus(self) -> bool:
@@ -83,14 +89,32 @@ class Pods:
         found = []
         for allocation in self._allocations.value or ():
             match = _REPLICA.fullmatch(allocation.device)
-            if match and match[1] in names:
+            if isinstance(allocation, kubelet.Allocation) and match and match[1] in names:
                 found.append(self._holder(allocation, match[2]))
-        return found if self.shares_gpus else found[-1:]  # As in dcgm-exporter, so that a sum stays right.
+        if not self.shares_gpus:
+            found = found[-1:]  # As in dcgm-exporter, so that a sum stays right.
+        return self._claimants(entity) or found
+
+    def _claimants(self, entity: Entity) -> list[Holder]:
+        """As in dcgm-exporter, one for each container that shares the device."""
+        found = {}
+        for claim in self._claims:
+            device = (self._devices.value or {}).get((claim.pool, claim.device))
+            if device and dra.is_device_of(self._node, entity, device):
+                holder = self._holder(claim, None)
+                holder.labels.update(dra.claim_labels(claim, device))
+                found[claim.namespace, claim.pod, claim.container] = holder
+        return list(found.values())
+
+    def _read_devices(self) -> dict[tuple[str, str], dra.Device]:
+        return dra.list_devices() if self._claims else {}
 
     def _reallocated(self) -> None:
         if self._allocations and self._allocations.value is not None:
             self._arrivals.note(self._allocations.value, time.monotonic())
+            self._claims = [each for each in self._allocations.value if isinstance(each, kubelet.Claim)]
         self._metadata.hurry()
+        self._devices.hurry()
         self._changed()
 
     def _names(self, entity: Entity) -> set[str | None]:
@@ -104,8 +128,8 @@ class Pods:
         by_ids = (f"MIG-{gpu.uuid}/{part.nvml_ids[0]}/{part.nvml_ids[1]}" for part in parts)
         return {f"{device}/gi{instance.nvml_ids[0]}", *by_ids, *(part.uuid for part in parts)}
 
-    def _holder(self, allocation: kubelet.Allocation, replica: str | None) -> Holder:
-        namespace, pod, container, _ = allocation
+    def _holder(self, allocation: kubelet.Allocation | kubelet.Claim, replica: str | None) -> Holder:
+        namespace, pod, container = allocation[:3]
         labels: dict[str, Any] = dict(zip(self._keys, (pod, namespace, container), strict=True))
         labels["vgpu"] = replica if self.shares_gpus else None
         arrived = self._arrivals.of(allocation)

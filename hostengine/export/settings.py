@@ -33,6 +33,7 @@ class Kubernetes:
     pod_labels: bool = False
     pod_uid: bool = False
     label_patterns: tuple[re.Pattern[str], ...] = ()
+    dra: bool = False
 
 
 @dataclass(frozen=True)

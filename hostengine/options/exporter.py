@@ -25,6 +25,7 @@ NEED_KUBERNETES = (
     "pod_resources_kubelet_socket",
     "nvidia_resource_names",
     "kubernetes_virtual_gpus",
+    "kubernetes_enable_dra",
     "kubernetes_enable_pod_uid",
     "kubernetes_enable_pod_labels",
     "kubernetes_pod_label_allowlist_regex",
@@ -129,6 +130,7 @@ def settings(given: argparse.Namespace) -> ExportSettings:
         pod_labels=given.kubernetes_enable_pod_labels,
         pod_uid=given.kubernetes_enable_pod_uid,
         label_patterns=tuple(given.kubernetes_pod_label_allowlist_regex),
+        dra=given.kubernetes_enable_dra,
     )
     return ExportSettings(
         interval_s=given.collect_interval / 1000,

@@ -76,13 +76,19 @@ def mig_profile(gpu: SimulatedGpu, number: Any, info: Any) -> int:
 def gpu_instances(gpu: SimulatedGpu, profile: int, handles: Any, count: Any) -> int:
     if not gpu.world.is_root:
         return fail("NO_PERMISSION")
-    numbers = [n for n, (name, _) in enumerate(gpu.card.mig or (), 1) if name == list(mig.PROFILES)[profile]]
+    numbers = []
+    start = 0
+    for number, (name, _) in enumerate(gpu.card.mig or (), 1):
+        if name == list(mig.PROFILES)[profile]:
+            numbers.append(number + start * MIG_HANDLES)
+        start += mig.PROFILES[name]
     (ctypes.c_void_p * len(numbers)).from_buffer(handles)[:] = [number + 1 for number in numbers]
     return fill([count], len(numbers))
 
 
 def gpu_instance_info(handle: Any, info: Any) -> int:
-    return fill([info], {"id": handle_number(handle)})
+    start, number = divmod(handle_number(handle), MIG_HANDLES)
+    return fill([info], {"id": number, "placement": (start, 0)})
 
 
 def _power_limit(gpu: SimulatedGpu, milliwatts: int) -> dict[str, int] | None:
