@@ -4,10 +4,17 @@ COPY pyproject.toml README.md LICENSE /source/
 COPY hostengine /source/hostengine
 COPY dcgmi_py /source/dcgmi_py
 COPY docs/runbook.md /source/docs/
-RUN python -m venv /opt/hostengine && /opt/hostengine/bin/pip install --no-cache-dir /source
+# CuPy, CUDA's libraries and NCCL, for the diagnostics, are most of the image. `--build-arg EXTRAS=` leaves them out.
+ARG EXTRAS=[mndiag]
+RUN python -m venv /opt/hostengine && /opt/hostengine/bin/pip install --no-cache-dir "/source${EXTRAS}"
 
-# The image has no NVIDIA library. It uses the host's, through --driver-root, so that an upgrade needs no new image.
+# The image has no part of the driver. It uses the host's, through --driver-root, so that an upgrade needs no new image.
 FROM python:3.12-slim
+# NCCL reaches InfiniBand and RoCE through the verbs, and `mndiag` needs an MPI. Debian drops a version when it fixes it.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends ibverbs-providers libibverbs1 openmpi-bin \
+    && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/hostengine /opt/hostengine
 # Charts and the GPU Operator name these two files.
 COPY hostengine/export/default-counters.csv /etc/dcgm-exporter/default-counters.csv

@@ -1,4 +1,5 @@
 # One node with Prometheus and Grafana: docker compose -f deploy/compose.yaml up --build
+# With HOSTENGINE_SYSFS=rw before that, root may reset, unbind and bind a GPU.
 name: hostengine
 services:
   hostengine:
@@ -10,10 +11,11 @@ services:
     pid: host
     uts: host
     read_only: true
+    tmpfs: [/tmp]
     volumes:
       - /:/host:ro,rslave
       # Before Docker 25, `ro` does not reach the mounts below a folder, and /sys is one.
-      - /sys:/host/sys:ro
+      - /sys:/host/sys:${HOSTENGINE_SYSFS:-ro}
       # A privileged container has a writable /sys of its own, and Docker drops `ro` from a mount at /sys itself.
       - /sys/bus:/sys/bus:ro
       - /sys/devices:/sys/devices:ro

@@ -17,6 +17,7 @@ spec:
         nvidia.com/gpu.deploy.client: "true"
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+        - {key: hostengine/drained, operator: Exists}
       priorityClassName: system-node-critical
       serviceAccountName: hostengine
       hostPID: true # NVML and /proc show only the processes of their caller's namespace.
@@ -44,7 +45,8 @@ spec:
             timeoutSeconds: 5
           resources:
             requests: {cpu: 100m, memory: 192Mi}
-            limits: {memory: 768Mi}
+            # A diagnostic runs a CUDA process for each GPU here, and the kernel would kill the engine with them.
+            limits: {memory: 16Gi}
           securityContext:
             privileged: true
             readOnlyRootFilesystem: true
@@ -57,6 +59,7 @@ spec:
             - {name: sys-bus, mountPath: /sys/bus, readOnly: true}
             - {name: sys-devices, mountPath: /sys/devices, readOnly: true}
             - {name: run, mountPath: /run}
+            - {name: tmp, mountPath: /tmp}
             - {name: socket, mountPath: /run/hostengine} # The API, for dcgmi_py on the node.
             - {name: devices, mountPath: /dev}
             - {name: state, mountPath: /var/lib/hostengine}
@@ -93,6 +96,7 @@ spec:
         - {name: sys-bus, hostPath: {path: /sys/bus}}
         - {name: sys-devices, hostPath: {path: /sys/devices}}
         - {name: run, emptyDir: {}}
+        - {name: tmp, emptyDir: {}}
         - {name: socket, hostPath: {path: /run/hostengine, type: DirectoryOrCreate}}
         - {name: devices, hostPath: {path: /dev}}
         - {name: state, hostPath: {path: /var/lib/hostengine, type: DirectoryOrCreate}}

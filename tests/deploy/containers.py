@@ -5,6 +5,7 @@ It runs under `unshare -rm`. The host, and both of the /sys folders, are file sy
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -31,7 +32,7 @@ class Mount(NamedTuple):
 def compose_mounts(host):
     service = yaml.safe_load((PROJECT / "deploy/compose.yaml").read_text())["services"]["hostengine"]
     for volume in service["volumes"]:
-        source, target, *options = volume.replace(",", ":").split(":")
+        source, target, *options = re.sub(r"\$\{\w+:-(\w+)}", r"\1", volume).replace(",", ":").split(":")
         is_read_only = "ro" in options and target != "/sys"  # Docker's rule for a privileged container.
         yield Mount(target, host / source.lstrip("/"), is_read_only, "rslave" in options)
 
@@ -108,7 +109,8 @@ def see_persistenced(driver_root, container):
 
 
 def start_pod(folder, host, cleanup):
-    manifest = next(yaml.safe_load_all((PROJECT / "deploy/kubernetes/hostengine.yaml").read_text()))
+    """Its DaemonSet is the first document on stdin."""
+    manifest = next(yaml.safe_load_all(sys.stdin))
     pod = manifest["spec"]["template"]["spec"]
     roots = [make_container(folder / each["name"], pod_mounts(pod, each, host)) for each in pod["containers"]]
     words = ["unshare", f"--root={roots[1]}", *pod["containers"][1]["command"]]

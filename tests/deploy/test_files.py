@@ -57,7 +57,8 @@ def test_the_engine_takes_the_flags_that_the_containers_give_it(tmp_path):
 @pytest.mark.skipif(not can_unshare("-rm"), reason="needs a private mount namespace")
 @pytest.mark.parametrize("kind", ["compose", "kubernetes"])
 def test_a_container_cannot_write_to_sysfs_and_shares_the_two_sockets_with_the_host(tmp_path, kind):
-    done = run(["unshare", "-rm", sys.executable, "-m", "tests.deploy.containers", kind, tmp_path], cwd=PROJECT)
+    words = ["unshare", "-rm", sys.executable, "-m", "tests.deploy.containers", kind, tmp_path]
+    done = run(words, cwd=PROJECT, input=(DEPLOY / "kubernetes/hostengine.yaml").read_text())
     assert json.loads(done.stdout) == {"writable": [], "persistenced_before_it_runs": False, "api_on_the_host": True}
 
 
