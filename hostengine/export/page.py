@@ -157,7 +157,7 @@ class Page(Module):
 
     @METRICS.add("1 while a file or a source of labels cannot be used.", "source")
     def source_failing(self) -> Rows:
-        """Of `counters`, `web_config`, `kubelet`, `api_server`, `resource_slices`, `pod_processes` and `job_mapping`."""
+        """`counters`, `web_config`, `kubelet`, `api_server`, `resource_slices`, `pod_processes` or `job_mapping`."""
         for source in self.sources:
             has_complaints = self._complaints and source in self._jobs.sources
             yield source.name, 1 if source.error or has_complaints else 0
