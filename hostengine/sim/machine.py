@@ -15,6 +15,7 @@ from itertools import count
 from pathlib import Path
 
 from hostengine.core.xids import meaning
+from hostengine.hotplug.write import reserved_for
 from hostengine.sim.fabric import SimulatedFabric
 from hostengine.sim.faults import TRANSIENT
 from hostengine.sim.host import add_host
@@ -177,6 +178,8 @@ class Machine:
                 raise SimulationError(f"slot {slot} has a driver, or is still being unbound: unbind it first")
             if driver != "nvidia":
                 self._tree.link_driver(card.address, driver)
+            elif other := self._reserved_for(card):
+                raise SimulationError(f"the driver_override of slot {slot} keeps it for {other}")
             elif world.module:
                 self._bind(world, card)
             else:
@@ -212,7 +215,7 @@ class Machine:
             world.restart_counters()
             self._log(world, f"NVRM: loading NVIDIA UNIX Open Kernel Module for x86_64  {world.module}")
             for card in world.cards:
-                if not self.driver_of(card):
+                if not self.driver_of(card) and not self._reserved_for(card):
                     self._bind(world, card)
         self._tree.write("sys/module/nvidia/initstate", "live")
 
@@ -413,6 +416,9 @@ class Machine:
             f"{_proc(card)}/information",
             f"Model: \t {name} (simulated)\nGPU UUID: \t {card.uuid}\nDevice Minor: \t {card.minor}",
         )
+
+    def _reserved_for(self, card: SimulatedCard) -> str | None:
+        return reserved_for(f"{self.root}/{_device(card)}")
 
     def _free_minor(self, world: World, card: SimulatedCard) -> int:
         """The lowest, except that recorded numbers are kept for their own cards."""

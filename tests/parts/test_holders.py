@@ -52,7 +52,7 @@ def test_each_write_goes_to_the_kernels_file_and_creates_none(tmp_path):
         ("reset", f"devices/{address}", "1"),
     ):
         (file := tmp_path / "sys/bus/pci" / folder / verb).parent.mkdir(parents=True, exist_ok=True)
-        assert str(file) in run([*write, verb, address], exits=1).stderr
+        assert ("no way to reset" if verb == "reset" else str(file)) in run([*write, verb, address], exits=1).stderr
         file.touch()
         run([*write, verb, address])
         assert file.read_text() == text
