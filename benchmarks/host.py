@@ -10,6 +10,8 @@ import pynvml
 
 from tests.harness import Engine, until
 
+NVML = Path(__file__).with_name("nvml.c")
+
 
 def build(root, gpus, is_hgx=False):
     """Returns the environment in which a program sees these GPUs. On an HGX board they have NVLinks and a fabric."""
@@ -24,12 +26,12 @@ def build(root, gpus, is_hgx=False):
     return compile_nvml(root, gpus, is_hgx)
 
 
-def compile_nvml(folder, gpus, is_hgx):
+def compile_nvml(folder, gpus, is_hgx, source=NVML):
     """Returns the environment that loads it."""
     symbols = set(re.findall(r'GetFunctionPointer\("(\w+)"', Path(pynvml.__file__).read_text()))
     unsupported = (f"__attribute__((weak)) int {name}(void) {{ spend(__func__, 1); return 3; }}\n" for name in symbols)
     (folder / "others.c").write_text("void spend(const char *function, int times);\n" + "".join(unsupported))
-    sources = Path(__file__).with_name("nvml.c"), Path(__file__).with_name("latency.c"), folder / "others.c"
+    sources = source, Path(__file__).with_name("latency.c"), folder / "others.c"
     defines = [f"-DGPUS={gpus}", "-DHGX"] if is_hgx else [f"-DGPUS={gpus}"]
     subprocess.run(["cc", "-shared", "-fPIC", *defines, *sources, "-o", folder / "libnvidia-ml.so.1"], check=True)
     return os.environ | {"LD_LIBRARY_PATH": str(folder)}

@@ -8,6 +8,8 @@ pytest.register_assert_rewrite(
 
 from tests.harness import Engine, until  # noqa: E402
 
+collect_ignore = ["qemu"]  # They run only where their folder is named, as by scripts/test-qemu.
+
 
 @pytest.fixture
 def prepare(tmp_path):
