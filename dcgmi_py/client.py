@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 ATTACH_EXTRA_S = 120  # The engine gives a slow driver this long at most.
 DETACH_EXTRA_S = 10
 CONFIG_EXTRA_S = 120
+DAEMONS_S = 300  # After a reset, for the daemons to start and the GPUs to join the fabric.
 OPERATION_S = 120
 LEASE_WAIT_S = 300  # An attach or a detach waits this long for a multi-node diagnostic, unless told otherwise.
 
@@ -96,8 +97,12 @@ class Client:
     def bind(self, gpu: int | str, *, timeout_s: float = OPERATION_S, force: bool = False) -> types.Slot:
         return self._operate("bind", gpu, timeout_s, force)
 
-    def reset(self, gpu: int | str, *, timeout_s: float = OPERATION_S, force: bool = False) -> types.Slot:
-        return self._operate("reset", gpu, timeout_s, force)
+    def reset(
+        self, gpu: int | str, *, timeout_s: float = OPERATION_S, force: bool = False, whole_node: bool = False
+    ) -> types.Slot:
+        body = {"timeout_s": timeout_s, "force": force} | ({"whole_node": True} if whole_node else {})
+        extra_s = max(0, timeout_s) + DAEMONS_S
+        return self._http.request("POST", f"/v1/gpus/{_segment(gpu)}/reset", body, extra_s=extra_s)
 
     def groups(self) -> list[types.Group]:
         return self._http.request("GET", "/v1/groups")

@@ -414,6 +414,7 @@ class Holder(TypedDict):
     pid: int
     gpus: list[int]
     devices: list[str]
+    daemon: str | None  # Which of the driver's own daemons it is. Null for a job.
     command: str | None
     user: str | None
     unit: str | None

@@ -31,7 +31,7 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
         print_json(holders)
         return
     if processes:
-        print_columns([["PID", "Program", "User", "In", "Holds"], *map(_row, processes)])
+        print_columns([["PID", "Program", "Kind", "User", "In", "Holds"], *map(_row, processes)])
     else:
         seen = " that the engine can see" if holders["blind_spot"] else ""
         subject = "the driver" if only is None else f"GPU {only}"
@@ -47,4 +47,5 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
 def _row(holder: Holder) -> list[str]:
     gpus = ",".join(map(str, holder["gpus"]))
     held = f"GPU {gpus}" if gpus else ", ".join(holder["devices"])
-    return [str(holder["pid"]), holder["command"] or "?", holder["user"] or "?", origin(holder), held]
+    kind = f"daemon ({holder['daemon']})" if holder.get("daemon") else "job"
+    return [str(holder["pid"]), holder["command"] or "?", kind, holder["user"] or "?", origin(holder), held]

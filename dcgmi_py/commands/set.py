@@ -1,6 +1,10 @@
 """Detach or attach the driver, and unbind, bind or reset a GPU."""
 
+from __future__ import annotations
+
 import argparse
+from collections.abc import Callable
+from functools import partial
 
 from dcgmi_py import Client
 from dcgmi_py.arguments import add_format, add_wait, require, whole_number
@@ -8,8 +12,12 @@ from dcgmi_py.client import OPERATION_S
 from dcgmi_py.output import note, note_leases, print_json
 from dcgmi_py.restore_check import not_restored
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from dcgmi_py.types import Slot
+
 EXAMPLE = "dcgmi_py set --reset 3"
-OUTCOMES = {"unbind": "is unbound", "bind": "is bound", "reset": "is reset, and bound again"}
+OUTCOMES = {"unbind": "is unbound", "bind": "is bound", "reset": "is reset"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +27,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_wait(parser)
     add("--unbind", metavar="GPU", help="take the card from the driver, if nothing holds it")
     add("--bind", metavar="GPU", help="give the card to the driver, and wait until it reports")
-    add("--reset", metavar="GPU", help="unbind the card, reset it, and bind it again with its settings and groups")
+    add("--reset", metavar="GPU", help="reset it, and put back the daemons, its settings and its groups")
+    add("--whole-node", action="store_true", help="with --reset: all GPUs and NVSwitches together")
     add("--timeout", metavar="SECONDS", type=whole_number, default=OPERATION_S, help="for those three (%(default)s)")
     add("--force", action="store_true", help="unbind or reset although the engine cannot see every process")
     add(
@@ -42,6 +51,7 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
     count = sum(map(bool, [arguments.detach_driver, arguments.attach_driver, *forgets, *verbs]))
     flags = "--detach-driver, --attach-driver, --unbind, --bind, --reset, --forget and --forget-slot"
     require(count == 1, f"give one of {flags}")
+    require(verbs == ["reset"] or not arguments.whole_node, "--whole-node goes with --reset")
     if verbs:
         _operate(client, verbs[0], arguments)
     elif arguments.forget_slot is not None:
@@ -55,7 +65,8 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
 
 
 def _operate(client: Client, verb: str, arguments: argparse.Namespace) -> None:
-    operations = {"unbind": client.unbind, "bind": client.bind, "reset": client.reset}
+    reset = partial(client.reset, whole_node=arguments.whole_node)
+    operations: dict[str, Callable[..., Slot]] = {"unbind": client.unbind, "bind": client.bind, "reset": reset}
     gpu = getattr(arguments, verb)
     slot = operations[verb](gpu, timeout_s=arguments.timeout, force=arguments.force)
     if arguments.format == "json":

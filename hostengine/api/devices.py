@@ -4,7 +4,7 @@ from fastapi import APIRouter, Response
 
 from dcgmi_py import types
 from hostengine.api.inputs import NEEDS_TOKEN, TheCaller, TheServices
-from hostengine.services.devices import Operation
+from hostengine.services.devices import Operation, ResetOperation
 
 router = APIRouter(prefix="/v1", tags=["devices"])
 
@@ -39,6 +39,6 @@ async def bind(services: TheServices, caller: TheCaller, gpu: str, body: Operati
 
 
 @router.post("/gpus/{gpu}/reset", **NEEDS_TOKEN)
-async def reset(services: TheServices, caller: TheCaller, gpu: str, body: Operation | None = None) -> types.Slot:
-    """Unbinds the card, resets it and binds it again. It keeps its groups and its configuration target."""
-    return await services.devices.reset(caller, gpu, body or Operation())
+async def reset(services: TheServices, caller: TheCaller, gpu: str, body: ResetOperation | None = None) -> types.Slot:
+    """Resets the GPU, and all others if the hardware needs that. Daemons, groups and settings are put back."""
+    return await services.devices.reset(caller, gpu, body or ResetOperation())

@@ -47,6 +47,11 @@ class StoredFault:
     def is_failure(self) -> bool:
         return self.weight is Weight.FAILURE and not self.doubt
 
+    @property
+    def ends_with_reset(self) -> bool:
+        """That of all GPUs and switches together."""
+        return self.remedy is Remedy.RESET and self.system == "nvlink"
+
     def is_open(self, now: float) -> bool:
         return self.is_failure or (self.weight is not Weight.INFO and now - self.last <= WARNING_S)
 
@@ -83,6 +88,13 @@ class LoggedFaults:
         if burst.count <= BURST_EVENTS:
             details = {**fault.evidence, "line": fault.line, "age_s": round(max(0, now - fault.time), 3)}
             self._notices.append(_notice("kernel_fault", fault, f"has logged {fault.message}", details))
+
+    def end_with_reset(self) -> None:
+        """All GPUs and switches have been reset."""
+        ended = [key for key, row in self.rows.items() if row.ends_with_reset]
+        for key in ended:
+            del self.rows[key]
+            self._has_news = True
 
     def update(self, host: Host, is_detached: bool, now: float) -> bool:
         """Returns whether the rows have changed since the last call."""

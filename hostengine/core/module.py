@@ -34,6 +34,9 @@ class Module:
     def on_kernel_error(self, error: ErrorLine) -> None:
         """Every new one, also those that the journal leaves out as repeats."""
 
+    def on_reset(self, gpu: Entity) -> None:
+        """The engine has reset it without a rebind."""
+
     def paused_fields(self) -> Iterable[int]:
         """Those that must not be read for now, whoever watches them. Asked together with `required_watches`."""
         return ()

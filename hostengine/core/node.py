@@ -1,15 +1,16 @@
 """All that the engine knows, as one state machine: observations go in, and sessions, orders and notices come out."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from math import inf
+from operator import methodcaller
 
 from hostengine.core import scans
 from hostengine.core.cache import MIN_FRESH_S, Cache
 from hostengine.core.definitions import ALL_GPUS, Definitions
 from hostengine.core.dispatcher import Dispatcher
-from hostengine.core.entity import Entity, State, is_path
+from hostengine.core.entity import GPU, Entity, State, is_path
 from hostengine.core.fields import Missing, Value, named
 from hostengine.core.host import Binding, Host
 from hostengine.core.instances import Instances, gpu_instance, uuid_in
@@ -160,6 +161,15 @@ class Node(NodeView):
         self.scan_count += 1
         self.revision += 1
 
+    def on_reset(self, bus_ids: Iterable[str], with_switches: bool) -> None:
+        """The engine has had nvidia-smi reset these GPUs, which neither sysfs nor NVML shows."""
+        gpus = [Entity(GPU, bus_id) for bus_id in bus_ids]
+        for gpu in gpus:
+            self.dispatcher.send(methodcaller("on_reset", gpu))
+        if with_switches:
+            self._logged_faults.end_with_reset()
+        self.refresh()
+
     def amend(self, amendment: Amendment) -> None:
         """Change the definitions in a way that cannot wait for the disk, or be refused."""
         self.definitions = amendment(self.definitions)
@@ -183,7 +193,7 @@ class Node(NodeView):
         if now >= self._round_ends:
             self._start_round(now)
         self.supervisor.step(self.host, self.is_detach_requested, now)
-        if self._logged_faults.update(self.host, self.is_detach_requested, now):
+        if self._logged_faults.update(self.host, self.is_detach_requested or self.is_in_reset, now):
             rows = dict(self._logged_faults.rows)
             self.amend(lambda definitions: definitions.with_rows(LOGGED_FAULTS, rows))
         statuses = self.supervisor.card_statuses

@@ -12,6 +12,7 @@ WARNING_KINDS = frozenset(
         "config_drift",
         "config_failed",
         "counters_refused",
+        "daemon_start_failed",
         "detach_waiting",
         "driver_crashed",
         "driver_hung",

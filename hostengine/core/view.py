@@ -42,6 +42,7 @@ class NodeView:
     thresholds: Mapping[str, Mapping[str, float]]
     booted_at: float
     is_fabric_shared = False  # Fabric Manager links only the GPUs of its active partitions.
+    is_in_reset = False  # The engine itself has stopped daemons, or has let go of the driver for nvidia-smi.
     clock_offset: float
     _paused_fields: set[int]
     _awake_at: float

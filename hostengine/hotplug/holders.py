@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hostengine.core.host import parse_bus_id
+from hostengine.hotplug.daemons import RunBy, Running, identify
 
 NVIDIA_MAJOR = 195
 CONTROL_MINOR = 255
@@ -30,12 +31,18 @@ class HoldingProcess(NamedTuple):
     job: str | None
     devices: list[str]
     bus_ids: list[str]
+    daemon: Running | None = None  # None for a job.
 
 
 class Census(NamedTuple):
     processes: list[HoldingProcess]
     modules: list[str]  # That depend on nvidia.
     blind_spot: str | None
+    daemons: Mapping[str, RunBy] = {}  # Those that run, by name, whether they hold a GPU or not.
+
+    @property
+    def jobs(self) -> list[HoldingProcess]:
+        return [process for process in self.processes if not process.daemon]
 
 
 def take_census(root: Path, minors: Mapping[int, str]) -> Census:
@@ -45,19 +52,23 @@ def take_census(root: Path, minors: Mapping[int, str]) -> Census:
     pattern = re.compile(rf"(?:{re.escape(str(root.resolve()))})?/dev/(nvidia[!-~]*|dri/[!-~]+)")
     own = int(os.readlink(proc / "self")) if (proc / "self").is_symlink() else os.getpid()
     processes = []
+    daemons = {}
     hidden = 0
     for pid in sorted(int(name) for name in _names(proc) if name.isdecimal()):
+        running = identify(root, proc / str(pid)) if pid != own else None  # The engine may go by DCGM's name.
+        if running:
+            daemons[running.daemon.name] = running.by
         try:
             opened = set(_nodes(proc / str(pid), pattern))
             nodes = sorted(node for node in opened if node in cards or not node.startswith("dri/"))
             process = _describe(proc / str(pid), own, nodes, cards) if nodes else None
             if process:
-                processes.append(process)
+                processes.append(process._replace(daemon=running))
         except PermissionError:
             hidden += 1
         except OSError:  # It has ended.
             continue
-    return Census(processes, sorted(_names(root / "sys/module/nvidia/holders")), _blind_spot(proc, hidden))
+    return Census(processes, sorted(_names(root / "sys/module/nvidia/holders")), _blind_spot(proc, hidden), daemons)
 
 
 def owner_of(root: Path, pid: int) -> tuple[int | None, str | None]:

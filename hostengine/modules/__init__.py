@@ -66,9 +66,10 @@ class Modules:
         self.holders = Holders(node, host_root)
         self.diagnostics = Diagnostics(engine, examiner, self.holders.blind_spot, host_root, commands.worker)
         self.operations = Operations(
-            engine, self.holders, host_root, commands.sysfs_write, self.diagnostics.user_of, restorers
+            engine, self.holders, commands.sysfs_write, self.diagnostics.user_of, restorers, scheduler
         )
-        resetter = Resetter(self.operations.obstacle, self._reset, self.operations.slots_in_reset)
+        self.resets = self.operations.resets
+        resetter = Resetter(self.resets.obstacle, self._reset, self.operations.slots_in_reset)
         self.actions = Actions(engine, actions_dir, resetter)
         self.policies = Policies(node, self.actions.enqueue, self.health)
         self.jobs = Jobs(engine, self.health.worst_by_system)
@@ -78,7 +79,7 @@ class Modules:
         node.modules += [self.operations, Expiry(node), Profiling(node)]
 
     async def _reset(self, gpu: Entity, deadline_s: float) -> None:
-        await self.operations.perform("reset", gpu.key, deadline_s)
+        await self.resets.reset([gpu.key], deadline_s)
 
     def _faults(self, gpu: Gpu, values: Mapping[int, Value]) -> list[str]:
         faults = [incident.named_message for incident in self.health.objections(gpu.entity, values, time.monotonic())]

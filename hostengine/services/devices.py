@@ -18,6 +18,10 @@ class Operation(Input):
     force: bool = False  # Go ahead where not every process can be seen. A holder that is seen still refuses.
 
 
+class ResetOperation(Operation):
+    whole_node: bool = False  # All GPUs and switches together, also where this GPU could be reset alone.
+
+
 class DeviceService(Service):
     async def get_holders(self, caller: Caller) -> types.Holders:
         holders = self._modules.holders
@@ -37,8 +41,11 @@ class DeviceService(Service):
     async def bind(self, caller: Caller, gpu: str, operation: Operation) -> types.Slot:
         return await self._perform("bind", gpu, operation)
 
-    async def reset(self, caller: Caller, gpu: str, operation: Operation) -> types.Slot:
-        return await self._perform("reset", gpu, operation)
+    async def reset(self, caller: Caller, gpu: str, operation: ResetOperation) -> types.Slot:
+        bus_id = self._modules.operations.slot_of(gpu)
+        await self._modules.resets.reset([bus_id], operation.timeout_s, operation.whole_node, operation.force)
+        await self._engine.stored()
+        return slot_view(self._node, bus_id)
 
     async def _perform(self, verb: str, gpu: str, operation: Operation) -> types.Slot:
         bus_id = self._modules.operations.slot_of(gpu)

@@ -9,14 +9,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dcgmi_py.locations import default_state_dir
+from hostengine.hotplug.daemons import DAEMONS
 from hostengine.sim import host, pcie, ports
+from hostengine.sim.daemons import MODES, SimulatedDaemons
 from hostengine.sim.fabric import IMEX_ACTIONS, MANAGER_ACTIONS, SWITCH_ACTIONS, SXID_WORDS, SimulatedFabric
 from hostengine.sim.faults import FAULTS
 from hostengine.sim.machine import CURRENT, Machine, SimulationError
 from hostengine.sim.mig import parse_layout
 from hostengine.sim.presets import MODELS
 from hostengine.sim.tree import Tree
-from hostengine.sim.world import WORLD
+from hostengine.sim.world import COMMAND_LOG, WORLD
 
 UNBIND_S = 60
 
@@ -165,6 +167,16 @@ def _parser() -> argparse.ArgumentParser:
         lambda machine, given: SimulatedFabric(machine.root).change_imex(given.action),
     )
     imex.add_argument("action", metavar="STATE", choices=IMEX_ACTIONS, help=", ".join(IMEX_ACTIONS))
+    daemons = add(
+        "daemons",
+        "have the driver's daemons hold the GPUs, under systemd or the GPU Operator, or stand aside as at first",
+        lambda machine, given: SimulatedDaemons(machine.root).set_mode(given.mode),
+    )
+    daemons.add_argument("mode", choices=MODES)
+    daemon = add("daemon", "start or stop one of those daemons", _daemon)
+    daemon.add_argument("name", metavar="NAME", choices=DAEMONS, help=", ".join(DAEMONS))
+    daemon.add_argument("action", choices=["start", "stop"])
+    add("commands", "list what the host's systemctl and nvidia-smi were asked", _commands)
     add("uninstall", "remove the library", lambda machine, given: machine.install(None))
     add("unload", "unload the module, as rmmod does", lambda machine, given: machine.unload())
     add("load", "load the installed module, as modprobe does", lambda machine, given: machine.load())
@@ -188,6 +200,16 @@ def _status(machine: Machine, arguments: Arguments) -> str:
         state += "".join(f" {name}={value}" for name, value in card.faults.items() if value)
         lines.append(f"slot {card.slot:<2}  {card.address}  {card.uuid}  {card.model:<8}  {state}")
     return "\n".join(lines)
+
+
+def _daemon(machine: Machine, arguments: Arguments) -> None:
+    daemons = SimulatedDaemons(machine.root)
+    (daemons.start if arguments.action == "start" else daemons.stop)(arguments.name)
+
+
+def _commands(machine: Machine, arguments: Arguments) -> str:
+    path = machine.root / COMMAND_LOG
+    return f"these have run:\n{path.read_text().rstrip()}" if path.exists() else "none has run"
 
 
 def _port(machine: Machine, arguments: Arguments) -> None:

@@ -1,17 +1,17 @@
-"""The simulated NVSwitches, Fabric Manager and IMEX. The daemons are files in proc/, and hold no GPU."""
+"""The simulated NVSwitches, Fabric Manager and IMEX."""
 
-import shutil
 from pathlib import Path
 
 from dcgmi_py import fabric
 from dcgmi_py.fabric import IMEX_CONTROL, IMEX_DOMAIN_STATES, IMEX_STATES
+from hostengine.hotplug.daemons import MANAGER
+from hostengine.sim.daemons import SimulatedDaemons
 from hostengine.sim.presets import SWITCHES
 from hostengine.sim.tree import DEVICES, SWITCH_CLASS, PcieLink, Tree
 from hostengine.sim.world import SimulationError
 
 FIRST_BUS = 5
 SWITCH_LINK = PcieLink(3, 2)
-PIDS = {fabric.FABRIC_MANAGER: 4_194_401, fabric.IMEX: 4_194_402}  # Above the kernel's limit, so no job has them.
 SWITCH_ACTIONS = ("remove", "add", "unbind")
 MANAGER_ACTIONS = ("stop", "start", "shared", "bare-metal")
 IMEX_ACTIONS = ("stop", *(state.lower() for state in (*IMEX_STATES, *IMEX_DOMAIN_STATES[1:])))
@@ -22,13 +22,14 @@ class SimulatedFabric:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._tree = Tree(root)
+        self._daemons = SimulatedDaemons(root)
 
     def build(self, preset: str, driver_version: str) -> None:
         for number, device_id in enumerate(SWITCHES.get(preset, [])):
             self._add_switch(_address(number), device_id)
         if preset in (*SWITCHES, "b200"):
             self.install_manager(driver_version)
-            self._start(fabric.FABRIC_MANAGER)
+            self._daemons.start(MANAGER.name)
         if preset == "gb200":
             self._tree.write(fabric.IMEX_NODES, "192.0.2.1\n192.0.2.2")
             self._tree.write(fabric.IMEX_AT_BOOT, "")
@@ -56,23 +57,23 @@ class SimulatedFabric:
         return [f"{start} {text}", f"{start} Severity 1 Engine instance 30 Sub-engine instance 00"]
 
     def install_manager(self, version: str) -> None:
-        self._install(fabric.FABRIC_MANAGER, f"echo 'Fabric Manager version is : {version}'")
+        self._tree.install(f"usr/bin/{fabric.FABRIC_MANAGER}", f"echo 'Fabric Manager version is : {version}'")
 
     def upgrade_manager(self, version: str) -> None:
         """With the driver, as a package manager does."""
-        if self._has_manager():
+        if self.has_manager():
             self.install_manager(version)
 
     def change_manager(self, action: str) -> None:
-        if not self._has_manager():
+        if not self.has_manager():
             raise SimulationError("this machine has no Fabric Manager: the presets a100, h100 and b200 do")
         if action == "stop":
-            self._stop(fabric.FABRIC_MANAGER)
+            self._daemons.stop(MANAGER.name)
         elif action == "start":
-            self._start(fabric.FABRIC_MANAGER)
+            self._daemons.start(MANAGER.name)
         elif action in MANAGER_ACTIONS:
             self._tree.write(fabric.SETTINGS, f"FABRIC_MODE={int(action == 'shared')}")
-            self._start(fabric.FABRIC_MANAGER)
+            self._daemons.start(MANAGER.name)
         else:
             self.install_manager(action)
 
@@ -80,15 +81,20 @@ class SimulatedFabric:
         if not fabric.has_imex_domain(self._root):
             raise SimulationError("this machine has no IMEX: the preset gb200 does")
         if action == "stop":
-            self._stop(fabric.IMEX)
+            self._daemons.stop("imex")
             return
         word = action.upper()
         state = word if word in IMEX_STATES else "READY"
         domain = word if word in IMEX_DOMAIN_STATES else "UP"
-        self._install(IMEX_CONTROL, f"""[ "$1" = -q ] && echo {state} || echo '{{"status":"{domain}"}}' """)
-        self._start(fabric.IMEX)
+        self._tree.install(
+            f"usr/bin/{IMEX_CONTROL}", f"""[ "$1" = -q ] && echo {state} || echo '{{"status":"{domain}"}}' """
+        )
+        self._daemons.start("imex")
 
-    def _has_manager(self) -> bool:
+    def manager_version(self) -> str | None:
+        return fabric.fabric_manager_version(self._root)
+
+    def has_manager(self) -> bool:
         return (self._root / "usr/bin" / fabric.FABRIC_MANAGER).exists()
 
     def _require_switch(self, number: int) -> None:
@@ -100,25 +106,6 @@ class SimulatedFabric:
         folder = self._tree.add_device(address, device_id, SWITCH_CLASS, link=SWITCH_LINK)
         self._tree.link(f"sys/bus/pci/drivers/{fabric.SWITCH_DRIVER}/{address}", folder)
         self._tree.link_driver(address, fabric.SWITCH_DRIVER)
-
-    def _install(self, name: str, script: str) -> None:
-        self._tree.write(f"usr/bin/{name}.new", f"#!/bin/sh\n{script}")
-        for path in ("usr", "usr/bin", f"usr/bin/{name}.new"):
-            (self._root / path).chmod(0o755)
-        (self._root / f"usr/bin/{name}.new").replace(self._root / f"usr/bin/{name}")
-
-    def _start(self, program: str) -> None:
-        """A daemon that runs is started anew, with another pid."""
-        first = PIDS[program]
-        pid = first + len(PIDS) if (self._root / f"proc/{first}").exists() else first
-        self._tree.write("proc/2/comm", "kthreadd")
-        self._tree.write(f"proc/{pid}/status", "State:\tS (sleeping)\nPPid:\t1\nUid:\t0\t0\t0\t0")
-        self._tree.write(f"proc/{pid}/comm", program[: fabric.COMM_LENGTH])
-        self._stop(program, but=pid)
-
-    def _stop(self, program: str, but: int | None = None) -> None:
-        for pid in {PIDS[program], PIDS[program] + len(PIDS)} - {but}:
-            shutil.rmtree(self._root / f"proc/{pid}", ignore_errors=True)
 
 
 def _address(number: int) -> str:

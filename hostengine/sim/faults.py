@@ -44,7 +44,8 @@ PERSISTENT = {
     "bad_link": "1 if those copies flip a bit",
     "work_hangs": "1 if work on the GPU never ends, while NVML still answers",
     "memory_taken": "the per cent of the memory that CUDA cannot have",
-    "reset_fails": "1 if the card refuses a PCI reset",
+    "reset_fails": "1 if the card refuses a reset",
+    "guest": "1 if the card is passed through, and the host is its virtual machine",
     "settings_fail": "1 if every change of a setting fails",
 }
 FAULTS = TRANSIENT | PERSISTENT

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from hostengine.core.xids import meaning
 from hostengine.hotplug.write import reserved_for
+from hostengine.sim.daemons import SimulatedDaemons
 from hostengine.sim.fabric import SimulatedFabric
 from hostengine.sim.faults import TRANSIENT
 from hostengine.sim.host import add_host
@@ -70,6 +71,7 @@ def prepare(state_dir: Path, source: str | Recording) -> tuple[Path, Path]:
             draft.rename(root)
         # This also refuses a damaged machine now, and not in each driver process.
         Machine(root).follow_host_reboot()
+        SimulatedDaemons(root).install_tools()
         link.unlink(missing_ok=True)
         link.symlink_to(f"{name}/host")
     except OSError as error:
@@ -81,6 +83,7 @@ class Machine:
     def __init__(self, root: Path) -> None:
         self.root = root
         self._tree = Tree(root)
+        self._daemons = SimulatedDaemons(root)
 
     @classmethod
     def build(cls, root: Path, models: list[str]) -> "Machine":
@@ -196,7 +199,7 @@ class Machine:
         while True:
             with self._changing() as world:
                 card = _card(world, slot)
-                if not card.leaving or not self.is_held(card.node):
+                if not card.leaving or not (self.is_held(card.node) or self._daemons.holding(card.node)):
                     self._drop(world, card)
                     return
             if time.monotonic() > deadline:
@@ -225,6 +228,8 @@ class Machine:
                 raise SimulationError("the module is not loaded")
             if self.is_held(CONTROL_NODE):
                 raise SimulationError("module nvidia is in use: end any job, and run `dcgmi_py set --detach-driver`")
+            if daemons := [name for card in world.cards for name in self._daemons.holding(card.node)]:
+                raise SimulationError(f"module nvidia is in use by the daemon {daemons[0]}")
             self._tree.write("sys/module/nvidia/initstate", "going")
             world.module = None
             for card in world.cards:
@@ -339,6 +344,12 @@ class Machine:
             world.is_persistent = is_persistent
             for card in world.cards:
                 card.note_change("persistence")
+
+    def set_card_persistent(self, slot: int, is_persistent: bool) -> None:
+        with self._changing() as world:
+            card = _bound_card(world, slot)
+            card.has_persistence_off = not is_persistent
+            card.note_change("persistence")
 
     def set_root(self, is_root: bool) -> None:
         with self._changing() as world:

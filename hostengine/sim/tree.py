@@ -46,6 +46,17 @@ class Tree:
         if replace or not path.exists():
             self._replace(path, f"{text}\n".encode())
 
+    def install(self, name: str, script: str) -> None:
+        """A program, which only its owner can change."""
+        path = self.root / name
+        text = f"#!/bin/sh\n{script}"
+        if path.exists() and path.read_text() == f"{text}\n":
+            return
+        self.write(f"{name}.new", text)
+        for part in (Path(f"{name}.new"), *Path(name).parents[:-1]):
+            (self.root / part).chmod(0o755)
+        (self.root / f"{name}.new").replace(path)
+
     def add_device(
         self,
         address: str,

@@ -9,6 +9,7 @@ from hostengine.sim.presets import DEFAULT_DRIVER
 
 WORLD = "world.json"
 KERNEL_LOG = "dev/kmsg"
+COMMAND_LOG = "commands.log"  # What its systemctl and nvidia-smi were asked.
 LIBRARY = "lib/libnvidia-ml.so.1"
 CONTROL_NODE = "dev/nvidiactl"
 RECORDING = "recording.xml"
@@ -36,6 +37,7 @@ class SimulatedCard:
     heavy_pid: int | None = None  # It loads the card fully for as long as it lives.
     storm_at: float = 0  # Monotonic: since when `ecc_storm` has had its rate.
     energy: tuple[float, float] = (0, 0)  # The uptime at the machine's last change, and the millijoules until then.
+    has_persistence_off: bool = False  # For this card alone.
     fixed_address: str | None = None
     changed: list[str] = field(default_factory=list)  # Since a recording was made: ecc, mig, persistence and reset.
 
@@ -77,6 +79,9 @@ class World:
     xids_raised: int = 0
     xids: list[tuple[int, str, int]] = field(default_factory=list)  # The newest: number, UUID and code.
     cards: list[SimulatedCard] = field(default_factory=list)
+
+    def is_persistent_on(self, card: SimulatedCard) -> bool:
+        return self.is_persistent and not card.has_persistence_off
 
     def restart_counters(self) -> None:
         self.loaded_at = time.monotonic()

@@ -10,11 +10,12 @@ import pytest
 from dcgmi_py import fabric
 from dcgmi_py.doctor import fabric as doctor
 from dcgmi_py.doctor.host import HostFiles
-from hostengine.sim.fabric import PIDS, SimulatedFabric
+from hostengine.sim.daemons import PIDS
+from hostengine.sim.fabric import SimulatedFabric
 from hostengine.sim.tree import Tree
 from tests.parts.doctor_node import SCHEDULED, Node
 
-PID = str(PIDS[fabric.FABRIC_MANAGER])
+PID = str(PIDS["fabric-manager"])
 PROGRAM = f"usr/bin/{fabric.FABRIC_MANAGER}"
 
 

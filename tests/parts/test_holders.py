@@ -36,7 +36,7 @@ def test_holders_are_found_by_descriptor_mapping_and_drm_node(tmp_path):
     process(tmp_path, 18, opened=[dev / "nvidia3"])
     (tmp_path / "proc/17/task").mkdir()
     (tmp_path / "proc/18").rename(tmp_path / "proc/17/task/18")
-    processes, modules, blind_spot = take_census(tmp_path, {})
+    processes, modules, blind_spot, _ = take_census(tmp_path, {})
     here = ["00000000:18:00.0"]
     assert [(p.pid, p.bus_ids) for p in processes] == [(10, here), (11, here), (12, []), (13, here), (17, here)]
     job, container, service, *_ = processes

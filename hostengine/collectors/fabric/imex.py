@@ -105,7 +105,7 @@ def parse_domain(output: str) -> Value:
 @rule("nvlink", [RUNNING, ENABLED], WHEN_GONE, kind=IMEX, limits={"seconds": 90}, code="IMEX_UNHEALTHY")
 def imex_down(e: Evidence) -> Violation | None:
     """A warning if IMEX has a domain and is started at each boot, but does not run. A failure after 90 s."""
-    is_down = not e[RUNNING] and bool(e[ENABLED]) and not e.node.is_detach_requested
+    is_down = not e[RUNNING] and bool(e[ENABLED]) and not (e.node.is_detach_requested or e.node.is_in_reset)
     is_failure = e.is_overdue("imex_down", is_down, e.limits["seconds"])
     if not is_down:
         return None

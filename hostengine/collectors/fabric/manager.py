@@ -26,7 +26,7 @@ VERSION_SCANS = 12  # The installed file is looked at only so often, while the p
 START = Advice(
     Remedy.RESTART_SERVICE,
     "Read /var/log/fabricmanager.log, and start nvidia-fabricmanager. From Hopper on, if it has run since the boot, "
-    "first drain the node and reset all GPUs with `nvidia-smi -r`",
+    "first drain the node and run `dcgmi_py set --reset 0 --whole-node`, which also starts it",
 )
 
 
@@ -93,7 +93,7 @@ class FabricManager:
 
 @rule("nvlink", [RUNNING], WHEN_GONE, kind=SERVICE, fails_diagnostic=True, limits={"seconds": 5})
 def fabric_manager_down(e: Evidence) -> Violation | None:
-    """A failure if Fabric Manager does not run, outside a requested detach.
+    """A failure if Fabric Manager does not run, outside a requested detach or the engine's own reset.
 
     A warning for the first 5 s, for 90 s after the driver is loaded or attached on request, and for 5 minutes after a
     boot.
@@ -124,7 +124,7 @@ def fabric_manager_version(e: Evidence) -> Violation | None:
 
 def _is_in_maintenance(e: Evidence) -> bool:
     """It holds the GPUs open, so it has to be stopped for work on the driver."""
-    return e.node.is_detach_requested or e.node.host.module_state != "live"
+    return e.node.is_detach_requested or e.node.is_in_reset or e.node.host.module_state != "live"
 
 
 declare_needed_by_gpus(SERVICE)

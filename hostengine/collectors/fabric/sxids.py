@@ -27,7 +27,7 @@ class Impact(NamedTuple):
     advice: str
 
 
-_RESET_ALL = "stop Fabric Manager, reset all GPUs and switches together with `nvidia-smi -r`, and start it again"
+_RESET_ALL = "reset all GPUs and switches together with `dcgmi_py set --reset 0 --whole-node`"
 _COOLING = "Check the fans and the air flow"
 IMPACTS = {
     "none": Impact(Weight.INFO, Remedy.NONE, "harmless", "Nothing"),

@@ -3,8 +3,16 @@
 from hostengine.modules.devices.holders import Holders
 from hostengine.modules.devices.memberships import MembershipRestorer
 from hostengine.modules.devices.operations import Operations
-from hostengine.modules.devices.stored import AWAITED_MEMBERSHIPS, RESETS, is_resetting
+from hostengine.modules.devices.resets import Resets
+from hostengine.modules.devices.stored import (
+    AWAITED_MEMBERSHIPS,
+    FABRIC_LACKS_RESET,
+    PODS_PAUSED,
+    RESETS,
+    STOPPED,
+    is_resetting,
+)
 
-TABLES = (RESETS, AWAITED_MEMBERSHIPS)
+TABLES = (RESETS, AWAITED_MEMBERSHIPS, STOPPED, PODS_PAUSED, FABRIC_LACKS_RESET)
 
-__all__ = ["RESETS", "TABLES", "Holders", "MembershipRestorer", "Operations", "is_resetting"]
+__all__ = ["RESETS", "TABLES", "Holders", "MembershipRestorer", "Operations", "Resets", "is_resetting"]

@@ -45,6 +45,7 @@ class Holders:
             pid=process.pid,
             gpus=[gpu.id for gpu in gpus if gpu],
             devices=process.devices,
+            daemon=process.daemon.daemon.name if process.daemon else None,
             command=process.command if with_details else None,
             user=process.user if with_details else None,
             unit=process.unit if with_details else None,

@@ -42,6 +42,13 @@ def with_members(definitions: Definitions, memberships: Iterable[Membership]) ->
     return replace(definitions, groups=groups)
 
 
+def end_reset(node: Node, bus_id: str) -> None:
+    """The card is back, is another driver's, or has left the bus and may return later."""
+    reset = node.definitions.rows(RESETS)[bus_id]
+    put_back = with_members if reset.uuid in node.bound_uuids else with_awaited
+    node.amend(lambda old: put_back(old.without_rows(RESETS, bus_id), reset.memberships))
+
+
 def rejoin_groups(node: Node) -> None:
     """Put back the members that have returned, but not one that a client has taken out or acknowledged meanwhile."""
     awaited = node.definitions.value(AWAITED_MEMBERSHIPS)

@@ -21,6 +21,19 @@ class Reset:
         return [(group, self.uuid) for group in self.groups if self.uuid]
 
 
+@dataclass(frozen=True)
+class Stopped:
+    """What the engine has stopped, or is about to, and has yet to start again."""
+
+    services: frozenset[str] = frozenset()  # The names of daemons.
+    persistent: frozenset[str] = frozenset()  # The bus ids of the GPUs that were in persistence mode.
+    owes_reset: bool = False  # Once Fabric Manager has stopped, all GPUs must be reset before it starts.
+    lasts_for_detach: bool = False  # Nothing starts by itself while the driver is detached.
+
+
+STOPPED = Document[Stopped]("stopped_daemons", Stopped(), ends_with_boot=True)
+PODS_PAUSED = Document[bool]("paused_pods", False)  # The node's labels do that, and they outlast a reboot.
+FABRIC_LACKS_RESET = Document[bool]("fabric_lacks_reset", False, ends_with_boot=True)  # The owed one has failed.
 RESETS = Table[str, Reset]("reset", format_1_key="resets")  # By bus id.
 # Each is put back when its member returns.
 AWAITED_MEMBERSHIPS = Document[frozenset[Membership]]("awaited_memberships", frozenset(), ends_with_boot=True)

@@ -46,6 +46,7 @@ class Health(Module):
         self._causes: dict[IncidentKey, IncidentKey] = {}  # By effect.
         self._devices: dict[Entity, Description] = {}  # Those that were present in the last round.
         self._gpus: list[Entity] = []  # Among those.
+        self._reset_gpus: set[Entity] = set()  # Whose reset is not over, so they have no new values yet.
         self._others_found: list[Incident] = []
         self._others_found_from: object = None
         self._known: list[Description] = []  # The node makes a new list whenever one of them changes.
@@ -257,11 +258,16 @@ class Health(Module):
     def on_xid_details(self, raised: Raised) -> None:
         self._faults.add_xid(raised)
 
+    def on_reset(self, gpu: Entity) -> None:
+        self._faults.end_logged(gpu)
+        self._reset_gpus.add(gpu)
+
     def on_stop(self) -> None:
         self._evaluator.store_counters(monotonic())
 
     def evaluate(self, now: float) -> None:
         self._update_devices()
+        self._forget_reset_gpus()
         self._stored.forget_unlisted()
         self._stored.update_awaited(now)
         self._faults.update(now)
@@ -310,6 +316,14 @@ class Health(Module):
         self._devices = devices
         self._gpus = [entity for entity in devices if entity.kind == GPU]
         self._others_found_from = None
+
+    def _forget_reset_gpus(self) -> None:
+        """As after a rebind, what they did before counts no longer."""
+        while self._reset_gpus and not self._node.is_in_reset:
+            gpu = self._reset_gpus.pop()
+            self._evaluator.forget(gpu)
+            self._incidents = {key: each for key, each in self._incidents.items() if each.entity != gpu}
+            self._stored.forget(gpu)
 
     def _update_causes(self, now: float) -> None:
         standing = [incident for incident in self.incidents.values() if not self.acknowledgement(incident)]

@@ -93,6 +93,7 @@ class Evaluator:
         values = {field_id: self._node.latest(entity, field_id, now) for field_id in watched.fields}
         # After a pause of the engine, the last results stand until there are fresh values.
         is_behind = self._node.is_catching_up(now) and Missing.STALE in values.values()
+        is_behind |= self._node.is_in_reset and entity.kind == GPU
         if not watched.results or not is_behind:
             self._note_counters(entity, watched, values, now)
             self._store_changed_totals(entity, watched.totals, now)

@@ -92,6 +92,13 @@ class Faults:
         if old is None or self._faults[old].is_doubtful:
             self._add(self._new(error.bus_id, error.trouble.value, None, FAILURE, error.time))
 
+    def end_logged(self, entity: Entity) -> None:
+        """The GPU has been reset."""
+        binding_id = self._node.describe(entity).binding_id
+        for number, fault in self._faults.items():
+            if fault.open_during == binding_id:
+                self._faults[number] = replace(fault, open_during=None)
+
     def required_watches(self, interval_s: float) -> Iterator[LiveWatch]:
         """The driver's own word is the one sign of a reset that came without a rebind."""
         faulty = tuple(gpu.entity for gpu in self._node.inventory.attached if self._open_on(gpu.entity))

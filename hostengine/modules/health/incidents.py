@@ -32,7 +32,7 @@ _PROBLEM_ADVICE = {
     ),
     "host_unreadable": Advice(Remedy.SERVICE, "Give the engine access to the host's sys/ and proc/"),
     "reset_unfinished": Advice(
-        Remedy.REBOOT, "Look at `dcgmi_py holders` and the kernel log. If the card stays away, reboot the node"
+        Remedy.REBOOT, "Look at `dcgmi_py holders` and the kernel log. If it stays so, reboot the node"
     ),
     "library_mismatch": Advice(
         Remedy.REBOOT, "Finish the upgrade: drain the node, detach the driver, load the new module and attach"

@@ -55,5 +55,12 @@ def _incident(fault: StoredFault) -> Incident:
         extent=Extent(severity, {"count": fault.count}),
         message=message,
         action=fault.advice,
-        clears="with a reboot. After another repair, acknowledge it" if fault.is_failure else "an hour after the last",
+        clears=_clears(fault),
     )
+
+
+def _clears(fault: StoredFault) -> str:
+    if not fault.is_failure:
+        return "an hour after the last"
+    cure = "`dcgmi_py set --reset --whole-node` or a reboot" if fault.ends_with_reset else "a reboot"
+    return f"with {cure}. After another repair, acknowledge it"

@@ -49,7 +49,7 @@ async def run(node: Node, resetter: Resetter, entity: Entity, now: Timestamp) ->
     except Refusal as refusal:
         if refusal.code is Code.IN_USE:  # The refusal names users and their programs, and anyone can read the journal.
             raise NotReady("the GPU is not idle: see `dcgmi_py holders`") from None
-        if refusal.code is Code.OPERATION_FAILED:
+        if refusal.code in (Code.OPERATION_FAILED, Code.NOT_SUPPORTED):
             raise PermanentFailure(str(refusal)) from None
         raise ActionFailed(str(refusal)) from None
     return "the GPU is reset"

@@ -102,7 +102,7 @@ ANSWERS: dict[str, Callable[..., Answer]] = {
     "PciInfo_v3": lambda gpu: structures.pci(gpu.card.address, gpu.model.device_id << 16 | 0x10DE, 0x10DE),
     "CudaComputeCapability": lambda gpu: gpu.model.capability,
     "ComputeMode": lambda gpu: nvml.NVML_COMPUTEMODE_DEFAULT,
-    "PersistenceMode": lambda gpu: int(gpu.world.is_persistent),
+    "PersistenceMode": lambda gpu: int(gpu.world.is_persistent_on(gpu.card)),
     "MigMode": lambda gpu: _if(gpu, "mig", (int(gpu.card.mig is not None),) * 2),
     "MaxMigDeviceCount": lambda gpu: mig.SLICES if gpu.has("mig") else 0,
     "VirtualizationMode": lambda gpu: nvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU if gpu.has("vgpu") else 0,

@@ -74,6 +74,12 @@ def _retired_after_double_errors(gpu: SimulatedGpu, answer: Answer) -> Answer:
     return 0 if gpu.fault("retired_pages") and not isinstance(answer, int) else answer
 
 
+def _virtual_mode(gpu: SimulatedGpu, answer: Answer) -> Answer:
+    if gpu.fault("unlicensed"):
+        return int(nvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU)
+    return int(nvml.NVML_GPU_VIRTUALIZATION_MODE_PASSTHROUGH) if gpu.fault("guest") else answer
+
+
 def _unlicensed(value: int) -> Answer:
     return structures.licence(nvml.NVML_GRID_LICENSE_FEATURE_CODE_COMPUTE, is_licensed=False)
 
@@ -110,6 +116,6 @@ OVERRIDES: dict[str, Override] = {
     "CurrPcieLinkWidth": _replaced_by("pcie_width"),
     "CurrPcieLinkGeneration": _replaced_by("pcie_generation"),
     "GpuFabricInfoV": _fabric,
-    "VirtualizationMode": _replaced_by("unlicensed", lambda value: nvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU),
+    "VirtualizationMode": _virtual_mode,
     "GridLicensableFeatures_v4": _replaced_by("unlicensed", _unlicensed),
 }

@@ -97,7 +97,9 @@ def _minor(gpu: ReplayedGpu) -> Answer:
 
 
 def _persistence(gpu: ReplayedGpu) -> Answer:
-    return int(gpu.world.is_persistent) if "persistence" in gpu.card.changed else gpu.flag("persistence_mode")
+    if "persistence" in gpu.card.changed:
+        return int(gpu.world.is_persistent_on(gpu.card))
+    return gpu.flag("persistence_mode")
 
 
 def _mig_mode(gpu: ReplayedGpu) -> Answer:
