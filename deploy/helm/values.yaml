@@ -23,7 +23,8 @@ pods:
   uid: false
   virtualGpus: false
 
-# Show the node's health as conditions of its Node. A repair from `drain` on does so in any case.
+# Show the node's health as conditions of its Node. `allowReset` and a repair from `drain` on imply it. A dry run
+# writes nothing.
 nodeConditions: false
 # Let root on the node reset, unbind and bind a GPU. A repair from `reset` on implies it.
 allowReset: false

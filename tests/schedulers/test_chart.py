@@ -244,7 +244,7 @@ OPTIONAL = {"create pods/eviction", "list devicetaintrules", "create devicetaint
     [
         ({"config": ALL_SETTINGS}, DEFAULT),
         ({"nodeConditions": True}, DEFAULT | REPORT | {"get nodes", "list nodes"}),
-        ({"allowReset": True}, READ | {"patch nodes"}),
+        ({"allowReset": True}, DRAIN),
         ({"repair": {"level": "dry-run"}, "config": ALL_SETTINGS}, READ),
         ({"repair": {"level": "reboot"}, "config": "repair: {evict_after_s: null}"}, DRAIN),
         ({"repair": {"level": "drain"}, "config": ALL_SETTINGS}, DRAIN | OPTIONAL),

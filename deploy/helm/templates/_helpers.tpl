@@ -42,9 +42,8 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- $drains := has $level (list "drain" "reset" "reboot") }}
 {{- $resets := or .Values.allowReset (has $level (list "reset" "reboot")) }}
 listPods: {{ or .Values.pods.labels .Values.pods.uid .Values.pods.virtualGpus (ne $level "off") $resets }}
-readNodes: {{ or .Values.nodeConditions (ne $level "off") $resets }}
-useScheduler: {{ or .Values.nodeConditions (ne $level "off") }}
-setConditions: {{ or .Values.nodeConditions $drains }}
+useScheduler: {{ or .Values.nodeConditions (ne $level "off") $resets }}
+setConditions: {{ and (ne $level "dry-run") (or .Values.nodeConditions $drains $resets) }}
 patchNodes: {{ or $drains $resets }}
 evict: {{ and $drains (not (kindIs "invalid" $repair.evict_after_s)) }}
 taintDevices: {{ and $drains (not (empty $repair.isolate_gpus)) }}
@@ -52,15 +51,16 @@ reset: {{ $resets }}
 reboot: {{ eq $level "reboot" }}
 {{- end }}
 
-{{/* A policy applies to the engine's account only. `node` is that of the pod to which the token is bound. */}}
-{{- define "hostengine.policyScope" -}}
-failurePolicy: Fail
-matchConditions:
-  - name: is-the-engine
-    expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:{{ include "hostengine.name" . }}'
-variables:
-  - name: node
-    expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0]
+{{/* A policy's condition: it applies to the engine's account only. */}}
+{{- define "hostengine.isEngine" -}}
+- name: is-the-engine
+  expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:{{ include "hostengine.name" . }}'
+{{- end }}
+
+{{/* A policy's variable: the node of the pod to which the token is bound, or else ''. */}}
+{{- define "hostengine.ownNode" -}}
+- name: node
+  expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0]
 {{- end }}
 
 {{/* Whether two maps are equal but for some keys. It takes both, and the keys, as expressions. */}}

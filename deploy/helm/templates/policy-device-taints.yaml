@@ -8,7 +8,11 @@ spec:
   matchConstraints:
     resourceRules:
       - {apiGroups: [resource.k8s.io], apiVersions: ["*"], operations: [CREATE, DELETE], resources: [devicetaintrules]}
-  {{- include "hostengine.policyScope" . | nindent 2 }}
+  failurePolicy: Fail
+  matchConditions:
+    {{- include "hostengine.isEngine" . | nindent 4 }}
+  variables:
+    {{- include "hostengine.ownNode" . | nindent 4 }}
     - name: spec
       expression: "(request.operation == 'DELETE' ? oldObject : object).spec"
   validations:

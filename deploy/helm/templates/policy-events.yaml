@@ -8,13 +8,18 @@ spec:
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [events]}
-  {{- include "hostengine.policyScope" . | nindent 2 }}
+  failurePolicy: Fail
+  matchConditions:
+    {{- include "hostengine.isEngine" . | nindent 4 }}
+  variables:
+    {{- include "hostengine.ownNode" . | nindent 4 }}
   validations:
+    # Without `dyn`, the server also checks this against the Event of events.k8s.io, and warns.
     - message: hostengine may write events only about its own node
       expression: >-
         variables.node != '' &&
-        object.involvedObject.?kind.orValue('') == 'Node' &&
-        object.involvedObject.?name.orValue('') == variables.node
+        dyn(object).involvedObject.?kind.orValue('') == 'Node' &&
+        dyn(object).involvedObject.?name.orValue('') == variables.node
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

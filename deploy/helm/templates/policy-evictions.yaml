@@ -10,8 +10,14 @@ spec:
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/eviction]}
-  {{- include "hostengine.policyScope" . | nindent 2 }}
+  failurePolicy: Fail
+  matchConditions:
+    {{- include "hostengine.isEngine" . | nindent 4 }}
+  variables:
+    {{- include "hostengine.ownNode" . | nindent 4 }}
   validations:
+    - message: hostengine may evict only with a token that is bound to its own node
+      expression: variables.node != ''
     - message: hostengine must label its evictions app.kubernetes.io/managed-by=hostengine
       expression: object.metadata.?labels[?'app.kubernetes.io/managed-by'].orValue('') == 'hostengine'
 ---
@@ -36,15 +42,19 @@ spec:
       matchLabels: {app.kubernetes.io/managed-by: hostengine}
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/eviction]}
-  {{- include "hostengine.policyScope" . | nindent 2 }}
-    - name: isTarget
+  failurePolicy: Fail
+  matchConditions:
+    {{- include "hostengine.isEngine" . | nindent 4 }}
+    - name: is-the-evicted-pod
       expression: params.metadata.name == request.name
+  variables:
+    {{- include "hostengine.ownNode" . | nindent 4 }}
   validations:
     - message: hostengine may evict only the pods of its own node
-      expression: variables.node != '' && (!variables.isTarget || params.spec.?nodeName.orValue('') == variables.node)
+      expression: has(params.spec.nodeName) && params.spec.nodeName == variables.node
     # The parameters come from a cache, and another pod of the same name may have started elsewhere since.
     - message: hostengine must give the pod's UID as a precondition of its eviction
-      expression: "!variables.isTarget || object.?deleteOptions.?preconditions.?uid.orValue('') == params.metadata.uid"
+      expression: object.?deleteOptions.?preconditions.?uid.orValue('') == params.metadata.uid
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

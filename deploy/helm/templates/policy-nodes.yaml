@@ -10,7 +10,11 @@ spec:
     resourceRules:
       # A change of the status can carry labels and annotations too.
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes, nodes/status]}
-  {{- include "hostengine.policyScope" . | nindent 2 }}
+  failurePolicy: Fail
+  matchConditions:
+    {{- include "hostengine.isEngine" . | nindent 4 }}
+  variables:
+    {{- include "hostengine.ownNode" . | nindent 4 }}
     {{- range $age, $node := dict "new" "object" "old" "oldObject" }}
     - {name: {{ $age }}Metadata, expression: "dyn({{ $node }}.metadata)"}
     - {name: {{ $age }}Labels, expression: "{{ $node }}.metadata.?labels.orValue({})"}

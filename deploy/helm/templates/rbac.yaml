@@ -5,7 +5,7 @@ metadata:
   name: {{ include "hostengine.name" . }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "hostengine.labels" . | nindent 4 }}
-{{- if or .Values.pods.dra $may.listPods $may.readNodes }}
+{{- if or .Values.pods.dra $may.listPods $may.useScheduler }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -19,7 +19,7 @@ rules:
   {{- if $may.listPods }}
   - {apiGroups: [""], resources: [pods], verbs: [list]}
   {{- end }}
-  {{- if $may.readNodes }}
+  {{- if $may.useScheduler }}
   - {apiGroups: [""], resources: [nodes], verbs: [get, list]}
   {{- end }}
   {{- if $may.setConditions }}
