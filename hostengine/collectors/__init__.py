@@ -4,4 +4,5 @@ from hostengine.collectors import checks as checks
 from hostengine.collectors import fabric as fabric
 from hostengine.collectors import host as host
 from hostengine.collectors import pci as pci
+from hostengine.collectors import pci_log as pci_log
 from hostengine.collectors import ports as ports

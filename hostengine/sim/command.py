@@ -245,7 +245,11 @@ def _manager_action(text: str) -> str:
 
 
 def _aer(machine: Machine, arguments: Arguments) -> None:
-    pcie.count_errors(Tree(machine.root), arguments.address, arguments.severity, arguments.kind, arguments.value)
+    tree = Tree(machine.root)
+    if arguments.severity == "fatal" and (line := pcie.line_for_fatal_error(tree, arguments.address)):
+        machine.log(line)
+    else:
+        pcie.count_errors(tree, arguments.address, arguments.severity, arguments.kind, arguments.value)
 
 
 def _job(machine: Machine, arguments: Arguments) -> None:

@@ -65,6 +65,16 @@ def count_errors(tree: Tree, address: str, severity: str, kind: str | None, coun
     tree.write_errors(f"{DEVICES}/{address}", severity, counts)
 
 
+def line_for_fatal_error(tree: Tree, address: str) -> str | None:
+    """At the lower end of a link, Linux logs a fatal error and counts nothing. None for an upper end."""
+    device = _device(tree, address)
+    is_bridge = device.pci_class == BRIDGE_CLASS >> 8
+    if is_bridge and len(device.parents) % 2 == 0:
+        return None
+    driver = "pcieport" if is_bridge else pci_bus.driver_of(device) or "pci"
+    return f"{driver} {address}: AER: PCIe Bus Error: severity=Uncorrected (Fatal), type=Inaccessible"
+
+
 def set_acs(tree: Tree, is_redirecting: bool) -> None:
     """At the downstream ports of every PCIe switch."""
     for device in pci_bus.devices(tree.root):

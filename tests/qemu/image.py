@@ -47,6 +47,8 @@ def build():
             stamp.unlink(missing_ok=True)
             step()
             stamp.write_text(digest.hexdigest())
+    # The guest cannot write to the checkout, and would compile it anew at each start.
+    _run(sys.executable, "-m", "compileall", "-q", PROJECT / "hostengine", PROJECT / "dcgmi_py")
 
 
 def _bootstrap():

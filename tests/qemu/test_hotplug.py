@@ -143,7 +143,9 @@ def test_the_module_unloads_only_while_the_engine_is_detached(guest):
     assert guest.states() == ALL_OK
 
 
-def test_a_reboot_ends_a_detach_and_an_empty_slot_is_remembered(guest):
+def test_a_reboot_ends_a_detach_and_a_fatal_pcie_error_and_an_empty_slot_is_remembered(guest):
+    guest.monitor("human-monitor-command", **{"command-line": "pcie_aer_inject_error card1 MALF_TLP"})
+    until(lambda: [(each["rule"], each["severity"]) for each in guest.incidents()], [("pcie_fatal_logged", "failure")])
     guest.run("dcgmi_py set --detach-driver; systemctl restart hostengine")
     assert guest.get("driver")["state"] == "detached"
     guest.unplug(0)

@@ -57,7 +57,9 @@ def test_the_simulators_pcie_faults_become_incidents(prepare):
     assert "there is no PCI device" in engine.sim("aer", "../..", "fatal", 1, exits=1).stderr
     engine.sim("pcie-link", switch, 4, 4)
     engine.sim("aer", "0000:17:01.0", "correctable", 500)
+    engine.sim("aer", "0000:18:00.0", "fatal", 1)
     wanted = {(f"pci:{switch}", "pcie_link_narrowed"), (NAME, "pcie_corrected_errors")}
+    wanted.add(("pci:0000:18:00.0", "pcie_fatal_logged"))
     until(lambda: {(each["entity"], each["rule"]) for each in engine.client.incidents()}, wanted)
 
 
