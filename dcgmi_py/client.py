@@ -60,6 +60,24 @@ class Client:
         extra_s = ATTACH_EXTRA_S + self._time_for_leases(wait_s)
         return self._http.request("POST", "/v1/driver/attach", extra_s=extra_s, wait_s=wait_s)
 
+    def begin_maintenance(
+        self, mark: int, *, drain: bool = False, services: bool = False, wait_s: float = LEASE_WAIT_S
+    ) -> types.Maintenance:
+        """Return at once. Run the command when the `phase` is `ready`."""
+        body = {"mark": mark, "drain": drain, "services": services, "wait_s": wait_s}
+        return self._http.request("POST", "/v1/maintenances", body)
+
+    def maintenance(self, maintenance: int) -> types.Maintenance:
+        return self._http.read_secrets(f"/v1/maintenances/{_segment(maintenance)}", is_required=True)
+
+    def release_maintenance(self, maintenance: int) -> types.Maintenance:
+        """Say that the command is over, or will not run."""
+        return self._http.request("POST", f"/v1/maintenances/{_segment(maintenance)}/release")
+
+    def finish_maintenance(self, maintenance: int, exit_code: int) -> types.Maintenance:
+        """With 0, a node that it has drained may return to work."""
+        return self._http.request("POST", f"/v1/maintenances/{_segment(maintenance)}/finish", {"exit_code": exit_code})
+
     def entities(self) -> list[types.EntityEntry]:
         """All that has fields, detached or not: GPUs, MIG instances and the other kinds."""
         return self._http.request("GET", "/v1/entities")

@@ -25,6 +25,32 @@ class Driver(TypedDict):
     cause: NotRequired[Literal["starting", "version_mismatch"]]
 
 
+class StepFailure(TypedDict):
+    step: str
+    code: str
+    message: str
+
+
+class Maintenance(TypedDict):
+    """`note` is what the step waits for, and `trouble` the first thing that went wrong.
+
+    Without `sees_processes`, the engine cannot finish it for a client that is killed. With a `services_obstacle`, the
+    client has to stop and start the services itself, and to reset the GPUs in between if `restart_needs_reset`.
+    """
+
+    id: int
+    state: Literal["waiting", "running", "done", "failed", "cancelled"]
+    phase: Literal["preparing", "ready", "restoring", "restored", "over"]
+    step: str
+    note: str
+    sees_processes: bool
+    services: list[str]
+    services_obstacle: str | None
+    restart_needs_reset: bool
+    failures: list[StepFailure]
+    trouble: str | None
+
+
 class Gpu(TypedDict):
     """`index` and `minor` are null while it is detached, and `uuid` until NVML has opened it."""
 

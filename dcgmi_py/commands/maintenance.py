@@ -4,28 +4,33 @@ from __future__ import annotations
 
 import argparse
 import sys
-import time
-from contextlib import suppress
 
 from dcgmi_py import Client, ClientError, Refused, types
-from dcgmi_py.arguments import add_command, add_wait, command_of
-from dcgmi_py.errors import NotRunning
+from dcgmi_py.arguments import add_command, add_wait, command_of, whole_number
 from dcgmi_py.exits import Exit, exit_for
 from dcgmi_py.holders import origin
 from dcgmi_py.maintenance import say
+from dcgmi_py.maintenance.checks import check_fabric, check_gpus, check_settings
 from dcgmi_py.maintenance.child import execute
-from dcgmi_py.maintenance.services import check_fabric, stop_services, systemctl
+from dcgmi_py.maintenance.local_services import LocalServices
+from dcgmi_py.maintenance.processes import mark_self
+from dcgmi_py.maintenance.progress import Progress
 from dcgmi_py.output import note_leases
-from dcgmi_py.restore_check import not_restored
 from dcgmi_py.signals import catching_signals
 
-EXAMPLE = "dcgmi_py maintenance --services -- ./upgrade-driver.sh"
-RESTART_S = 30  # The command may have restarted the engine.
+EXAMPLE = "dcgmi_py maintenance --drain --services -- ./upgrade-driver.sh"
+DRAIN_WAIT_S = 86_400
+STEPS_S = 900  # For the engine's own steps, before the command and after it.
+RESUME_S = 60
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--drain", action="store_true", help="first drain the node and let its work end; return it if all goes well")
+    help = f"for the work to end, before giving up (default {DRAIN_WAIT_S})"
+    add("--drain-wait", metavar="SECONDS", type=whole_number, default=DRAIN_WAIT_S, help=help)
     help = "also stop nvidia-persistenced and Fabric Manager, start them again, and check the fabric"
-    parser.add_argument("--services", action="store_true", help=help)
+    add("--services", action="store_true", help=help)
     add_wait(parser)
     add_command(parser)
 
@@ -34,35 +39,89 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
     command = command_of(arguments)
     before = client.driver()["version"]
     gpus = [gpu for gpu in client.gpus() if gpu["state"] != "detached" or gpu["reason"] == "requested"]
-    stopped: list[str] = []
     note_leases(client, arguments.wait)
+    mark = mark_self()
     with catching_signals() as signals:
-        _detach(client, arguments.wait)
+        begun = client.begin_maintenance(
+            mark, drain=arguments.drain, services=arguments.services, wait_s=arguments.wait
+        )
+        progress = Progress(client, begun)
+        if not begun["sees_processes"]:
+            say("The engine cannot see this process. If it is killed, run `dcgmi_py set --attach-driver` afterwards.")
+        code = 0
         try:
-            say("The driver is detached.")
-            code = stop_services(stopped) if arguments.services else 0
-            _name_holders(client)
-            if not code:
-                code = execute(command, signals)
-        finally:
-            service_codes = [systemctl("start", service) for service in reversed(stopped)]
-            attach_code = _attach_again(client, before, gpus)
-        fabric_code = check_fabric(client, signals) if arguments.services and not attach_code else 0
-        settings_code = _check_settings(client)
-    codes = [code, *service_codes, attach_code, fabric_code, settings_code]
-    sys.exit(next(filter(None, codes), 0))  # The first that is not 0.
+            code = _await_detach(progress, arguments, signals)
+            is_ready = not code and progress.latest["phase"] == "ready"
+            if is_ready:
+                code = _work(client, progress.latest, command, mark, signals)
+            progress.release()
+            if not progress.wait_while(("preparing", "ready", "restoring"), STEPS_S):
+                say(f"The engine is still at its step {progress.latest['step']}, and goes on by itself.")
+                sys.exit(code or Exit.TIMEOUT)
+        except ClientError as error:
+            say(f"The driver is NOT attached: {error}. Mend that, and run `dcgmi_py set --attach-driver`.")
+            sys.exit(code or (exit_for(error.code) if isinstance(error, Refused) else Exit.UNREACHABLE))
+
+        codes = [code, *map(_report_failure, progress.latest["failures"])]
+        failed = [failure["step"] for failure in progress.latest["failures"]]
+        if progress.latest["services"] and "start_services" not in failed:
+            say(f"Started again: {', '.join(progress.latest['services'])}.")
+        if is_ready and "attach" not in failed:
+            codes.append(check_gpus(client, before, gpus))
+            codes.append(check_fabric(client, signals) if arguments.services and not codes[-1] else 0)
+            codes.append(check_settings(client))
+        if not is_ready:
+            say("The command was not run.")
+            codes.append(Exit.GENERIC_ERROR)
+        code = next(filter(None, codes), 0)  # The first that is not 0.
+        drain_code = _end_drain(progress, code or (128 + signals[0] if signals else 0)) if arguments.drain else 0
+    sys.exit(code or drain_code)
 
 
-def _detach(client: Client, wait_s: int) -> None:
+def _await_detach(progress: Progress, arguments: argparse.Namespace, signals: list[int]) -> int:
+    if progress.wait_while(("drain", "wait_for_work"), arguments.drain_wait, signals, key="step"):
+        progress.wait_while(("preparing",), arguments.wait + STEPS_S, signals)
+    if signals:
+        return 128 + signals[0]
+    if progress.latest["phase"] == "preparing":
+        say(f"Giving up at the step {progress.latest['step']}, which has taken too long.")
+        return Exit.TIMEOUT
+    return 0
+
+
+def _work(client: Client, maintenance: types.Maintenance, command: list[str], mark: int, signals: list[int]) -> int:
+    say("The driver is detached.")
+    if maintenance["services"]:
+        say(f"Stopped: {', '.join(maintenance['services'])}.")
+    local = LocalServices(maintenance["restart_needs_reset"])
     try:
-        with catching_signals(interrupts=True):  # It may wait long for a lease.
-            client.detach_driver(wait_s=wait_s, restore=True)
-    except (ClientError, KeyboardInterrupt) as error:
-        # The engine may have detached all the same. The command will not run, so do not leave the node unwatched.
-        if not isinstance(error, Refused) or error.code == "detach_failed":
-            with suppress(ClientError):
-                client.attach_driver(wait_s=0)
-        raise
+        code = local.stop(maintenance["services_obstacle"]) if maintenance["services_obstacle"] else 0
+        _name_holders(client)
+        if not code:
+            code = execute(command, mark, signals)
+    finally:
+        start_code = local.start()
+    return code or start_code
+
+
+def _report_failure(failure: types.StepFailure) -> int:
+    if failure["step"] == "attach":
+        say(f"The driver is NOT attached: {failure['message']}. Mend that, and run `dcgmi_py set --attach-driver`.")
+    else:
+        say(f"The step {failure['step']} has failed: {failure['message']}.")
+    return Exit.GENERIC_ERROR if failure["step"] == "start_services" else exit_for(failure["code"])
+
+
+def _end_drain(progress: Progress, code: int) -> int:
+    progress.finish(code)
+    if not progress.wait_while(("restored",), RESUME_S):
+        say("The scheduler has not answered yet. The engine goes on trying.")
+        return Exit.TIMEOUT
+    if progress.latest["trouble"]:
+        say(f"The node is NOT returned to work: {progress.latest['trouble']}.")
+        return Exit.GENERIC_ERROR
+    say("This maintenance no longer drains the node.")
+    return 0
 
 
 def _name_holders(client: Client) -> None:
@@ -78,56 +137,3 @@ def _name_holders(client: Client) -> None:
         say(f"These modules must be unloaded before nvidia: {', '.join(holders['modules'])}.")
     if holders["blind_spot"]:
         say(f"Other holders may be unseen, as {holders['blind_spot']}.")
-
-
-def _attach_again(client: Client, old_version: str | None, old_gpus: list[types.Gpu]) -> int:
-    try:
-        version, gpus = _attach_when_running(client)
-    except ClientError as error:
-        say(f"The driver is NOT attached: {error}. Mend that, and run `dcgmi_py set --attach-driver`.")
-        return exit_for(error.code) if isinstance(error, Refused) else Exit.UNREACHABLE
-    if version == old_version:
-        change = "as before"
-    elif old_version:
-        change = f"in place of {old_version}"
-    else:
-        change = "now"
-    reporting = sum(gpu["state"] == "ok" for gpu in gpus)
-    say(f"Driver {version} is attached {change}. GPUs that report: {reporting}.")
-    code = 0
-    for old in old_gpus:
-        found = next((gpu for gpu in gpus if _is_same(old, gpu)), None)
-        if not found or found["state"] != "ok":
-            state = f"it is {found['state']} ({found['reason']})" if found else "it is not found"
-            say(f"GPU {old['id']} at {old['pci_bus_id']} did not come back: {state}.")
-            code = Exit.GPU_IS_LOST
-    return code
-
-
-def _attach_when_running(client: Client) -> tuple[str | None, list[types.Gpu]]:
-    """Returns the driver's version and the GPUs."""
-    deadline = time.monotonic() + RESTART_S
-    while True:
-        try:
-            driver = client.attach_driver()
-            return driver["version"], client.gpus()
-        except NotRunning:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.5)
-
-
-def _is_same(old: types.Gpu, new: types.Gpu) -> bool:
-    if old["uuid"]:
-        return new["uuid"] == old["uuid"]
-    return new["pci_bus_id"] == old["pci_bus_id"]
-
-
-def _check_settings(client: Client) -> int:
-    try:
-        troubles = not_restored(client, [gpu["id"] for gpu in client.gpus() if gpu["state"] == "ok"])
-    except ClientError as error:
-        troubles = [f"Whether the GPUs have their settings back is unknown: {error}."]
-    for trouble in troubles:
-        say(trouble)
-    return Exit.GENERIC_ERROR if troubles else 0

@@ -1,24 +1,23 @@
 """Runs the operator's command to its end, whatever signals come."""
 
-import ctypes
 import os
 import signal
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from math import inf
 
 from dcgmi_py.exits import not_started
 from dcgmi_py.maintenance import say
+from dcgmi_py.maintenance.processes import find_marked
 
-PR_SET_CHILD_SUBREAPER = 36
-ORPHANS_S = 300
+LEFTOVERS_S = 300
 
 
-def execute(command: list[str], signals: list[int]) -> int:
+def execute(command: list[str], mark: int, signals: list[int]) -> int:
     if signals:
         return 128 + signals[0]
-    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
     try:
         process = subprocess.Popen(command)
     except OSError as error:
@@ -37,21 +36,29 @@ def execute(command: list[str], signals: list[int]) -> int:
             process.wait(0.2)
     code = process.returncode if process.returncode >= 0 else 128 - process.returncode
     say(f"The command exited with {code}.")
-    if signals:
-        _await_orphans(signals)
+    was_cut_off = bool(signals) or process.returncode < 0
+    has_all_ended = _await_leftovers(mark, signals, inf if was_cut_off else LEFTOVERS_S)
+    if not has_all_ended:
+        say("Attaching all the same.")
     return code
 
 
-def _await_orphans(signals: list[int]) -> None:
-    """A signal may end a script and leave its installer running, which an attach would get in the way of."""
-    deadline = time.monotonic() + ORPHANS_S
+def _await_leftovers(mark: int, signals: list[int], seconds: float) -> bool:
+    """A script may end and leave its installer running, which an attach would get in the way of.
+
+    What a script leaves when it ends by itself may also be meant to stay, so that wait has a limit.
+    """
+    deadline = time.monotonic() + seconds
     count = len(signals)
     has_said = False
-    with suppress(ChildProcessError):
-        while time.monotonic() < deadline and len(signals) == count:
-            ended_pid, _ = os.waitpid(-1, os.WNOHANG)
-            if not ended_pid:
-                if not has_said:
-                    say(f"Waiting up to {ORPHANS_S} s for what it started. Another signal attaches at once.")
-                has_said = True
-                time.sleep(0.2)
+    while time.monotonic() < deadline and len(signals) == count:
+        with suppress(OSError):  # It is unknown for now.
+            left = [each for each in find_marked("/proc", mark) if each.pid != os.getpid()]
+            if not left:
+                return True
+            if not has_said:
+                limit = "" if seconds == inf else f" up to {seconds} s"
+                say(f"Waiting{limit} for what it started: {', '.join(map(str, left))}. A signal attaches at once.")
+            has_said = True
+        time.sleep(0.5)
+    return False

@@ -14,6 +14,7 @@ from hostengine.api import (
     groups,
     health,
     jobs,
+    maintenances,
     node,
     policy,
     profiling,
@@ -28,6 +29,7 @@ from hostengine.services import Services
 
 ROUTERS = (
     node.router,
+    maintenances.router,
     groups.router,
     watches.router,
     samples.router,

@@ -19,6 +19,7 @@ class Code(StrEnum):
     UNKNOWN_JOB = auto()
     UNKNOWN_DIAGNOSTIC = auto()
     UNKNOWN_LEASE = auto()
+    UNKNOWN_MAINTENANCE = auto()
     NOT_A_MEMBER = auto()
     DETACHED = auto()
     DUPLICATE = auto()

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from hostengine.modules.expiry import DEADLINES, Expiry
 from hostengine.modules.health import Health
 from hostengine.modules.jobs import Jobs
 from hostengine.modules.latch import Latch
+from hostengine.modules.maintenance import MAINTENANCES, Maintenances, Peers
 from hostengine.modules.policy import Actions, Policies, Resetter
 from hostengine.modules.profiling import PAUSED_IN_BOOT, Profiling
 from hostengine.modules.topology import Fitness
@@ -39,6 +41,7 @@ TABLES: tuple[AnyTable, ...] = (
     DECLARED,
     DRAINS,
     LOGGED_FAULTS,
+    MAINTENANCES,
     PAUSED_IN_BOOT,
     REPORTS,
     TARGETS,
@@ -72,6 +75,8 @@ class Modules:
         resetter = Resetter(self.resets.obstacle, self._reset, self.operations.slots_in_reset)
         self.actions = Actions(engine, actions_dir, resetter)
         self.policies = Policies(node, self.actions.enqueue, self.health)
+        health_failure = partial(_health_failure, engine, self.health)
+        self.maintenances = Maintenances(engine, Peers(self.latch, self.resets, self.drains, health_failure))
         self.jobs = Jobs(engine, self.health.worst_by_system)
         self.fitness = Fitness((*examiner.fields, PERSISTENCE), self._faults)
         node.modules += [DeclaredGroups(node), ConfigWarnings(node, time.monotonic())]
@@ -91,3 +96,10 @@ class Modules:
         if gpu.binding.bus_id in self.operations.slots_in_reset() or self.config.awaits_target(gpu):
             faults.append("its reset or maintenance is not over")
         return faults
+
+
+async def _health_failure(engine: Engine, module: Health) -> str | None:
+    """The id of a real failure that nobody has acknowledged."""
+    await engine.reviewed(module.node_watch(), module)
+    incidents = health.node_report(engine.node, module)["incidents"]
+    return next((each["id"] for each in incidents if each["severity"] == "failure" and not each["injected"]), None)

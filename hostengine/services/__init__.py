@@ -17,6 +17,7 @@ from hostengine.services.expectations import ExpectationService
 from hostengine.services.groups import GroupService
 from hostengine.services.health import HealthService
 from hostengine.services.jobs import JobService
+from hostengine.services.maintenances import MaintenanceService
 from hostengine.services.node import NodeService
 from hostengine.services.policies import PolicyService
 from hostengine.services.profiling import ProfilingService
@@ -39,6 +40,7 @@ class Services:
         self.groups = GroupService(engine, modules, budgets)
         self.health = HealthService(engine, modules, budgets)
         self.jobs = JobService(engine, modules, budgets)
+        self.maintenances = MaintenanceService(engine, modules, budgets)
         self.node = NodeService(engine, modules, budgets)
         self.policies = PolicyService(engine, modules, budgets)
         self.profiling = ProfilingService(engine, modules, budgets)

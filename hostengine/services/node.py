@@ -52,11 +52,13 @@ class NodeService(Service):
         """`wait_s` is how long a multi-node diagnostic may delay it. If the client leaves meanwhile, it is dropped."""
         require_valid("wait_s", wait_s, LeaseWait)
         await self._modules.latch.detach(wait_s, partial(_has_hung_up, caller), restore)
+        self._modules.maintenances.note_plain_detach()
         return _driver_view(self._node)
 
     async def attach_driver(self, caller: Caller, wait_s: float) -> types.Driver:
         require_valid("wait_s", wait_s, LeaseWait)
         await self._modules.latch.attach(wait_s, partial(_has_hung_up, caller))
+        self._modules.maintenances.wake()
         return _driver_view(self._node)
 
     async def list_entities(self, caller: Caller) -> list[types.EntityEntry]:

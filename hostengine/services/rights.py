@@ -51,6 +51,11 @@ RIGHTS = {
     "attach_driver": ADMIN_CHANGE,
     "forget_entity": ADMIN_CHANGE,
     "forget_slot": ADMIN_CHANGE,
+    # Maintenances.
+    "get_maintenance": ADMIN_READ,
+    "begin_maintenance": ADMIN_CHANGE,
+    "release_maintenance": ADMIN_CHANGE,
+    "finish_maintenance": ADMIN_CHANGE,
     # Groups.
     "list_groups": READ,
     "get_group": READ,

@@ -5,6 +5,7 @@ from itertools import count, cycle
 from tests.harness import POWER, TEMP, until
 
 PLAIN, DIVIDED, FAULTY, SPARE = 0, 1, 2, 4  # Slots.
+MARK = 2**40
 QUICK = {"time_to_run": 0}
 
 
@@ -40,6 +41,7 @@ class Scene:
         for diagnostic in client.diagnostics():
             if diagnostic["state"] == "running":
                 client.stop_diagnostic(diagnostic["id"])
+        self._end_maintenances()
         if client.driver()["state"] == "detached":
             client.attach_driver()
         for slot in client.slots():
@@ -51,6 +53,11 @@ class Scene:
             client.delete_job(job["id"])
         for group in client.groups()[1:-3]:
             client.delete_group(group["id"])
+
+    def _end_maintenances(self):
+        last = [event["data"] for event in self._engine.events("maintenance")][-1:]
+        if last and last[0]["state"] in ("running", "waiting"):
+            until(lambda: self._client.release_maintenance(last[0]["id"])["phase"], "over")
 
     def _query(self, name):
         return {
@@ -72,11 +79,13 @@ class Scene:
         return {
             "acknowledge": {"note": "seen"},
             "add_to_group": {"entities": [FAULTY, f"{DIVIDED}/*/*"]},
+            "begin_maintenance": {"mark": MARK, "drain": False, "services": False, "wait_s": 1},
             "bind": operation,
             "create_field_group": {"name": next(self._names), "fields": [TEMP, "DCGM_FI_DEV_NAME"]},
             "create_group": {"name": next(self._names), "entities": [PLAIN, f"{DIVIDED}/1"]},
             "create_watch": {"group": 0, "fields": [TEMP], "interval_s": 1, "max_age_s": 60},
             "finish_lease": {"blames": [{"gpu": PLAIN, "kind": "slow_node", "message": "slow"}]},
+            "finish_maintenance": {"exit_code": 0},
             "inject": {"value": 90, "duration_s": 5},
             "reset": operation,
             "select": {"count": 1, "by": "topology", "group": 0},
@@ -140,6 +149,9 @@ class Scene:
 
     def _lease(self):
         return self._client.take_lease("node1", entities=[PLAIN], parameters=QUICK, ttl_s=300, force=True)["id"]
+
+    def _maintenance(self):
+        return self._client.begin_maintenance(MARK, wait_s=0)["id"]
 
     def _pci_bus_id(self):
         uuid = self._machine.add("h100", SPARE).uuid

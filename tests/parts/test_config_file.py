@@ -161,6 +161,8 @@ WRONG_MEANINGS = [
     ("health_watches:\n  - systems: [memmory]", 2, "is not a system"),
     (f"policies:\n  - {HOT}\n    group: b", 3, "one of this file's `groups`"),
     (f"policies:\n  - {HOT}\n  - {HOT}", 3, "can have only one"),
+    ("policies:\n  - conditions: {incidents: [{rule: gpu_hott}]}", 2, "did you mean gpu_hot"),
+    ("policies:\n  - conditions: {health: fatal}", 2, "must be 'warning' or 'failure'"),
     ("policies:\n  - conditions: {}", 2, "needs a condition"),
     (f"policies:\n  - {HOT}\n    actions: [{{type: webhook, url: 'ftp://s3cret'}}]", 2, "give an http://"),
     (f"policies:\n  - {HOT}\n    actions: [{{type: program, name: /s3cret}}]", 2, "give no path"),
@@ -215,6 +217,7 @@ def test_an_ignored_rules_subject_takes_any_spelling(read, written, rule):
     "text",
     [
         "{flags: {}, expect: {}, policies: []}",
+        "policies: [{conditions: {health: failure, incidents: [{system: nvlink}], xid_numbers: [63]}}]",
         f"{CHECKS}policies: [{{group: a, {ON_CHECKS}}}]",
         f"groups: [{{name: a, entities: [0/1, 'nvswitch:0', 'port:mlx5_0/1']}}]\npolicies: [{{group: a, {HOT}}}]",
         "watches: [{fields: [DCGM_FI_DEV_CHECK_STATUS], interval_s: 1, max_age_s: 1}]",

@@ -46,6 +46,8 @@ def refused(code, match=None):
 
 
 class Site:
+    scheduler = None
+
     def __init__(self, folder):
         self.admin = rest(TokenCheck.RIGHT, address="127.0.0.1")
         self.folder, self.root = machine.prepare(folder / "state", "workstation")
@@ -62,7 +64,7 @@ class Site:
         driver = [*PYTHON, "hostengine.sim.driver", str(self.root), str(self.root)]
         add_collectors(self.engine, sysfs, driver)
         commands = Commands((*PYTHON, "hostengine.sim.worker", str(self.root)), (*PYTHON, "hostengine.sim.write"))
-        self.modules = Modules(self.engine, self.folder / "actions", self.root, commands)
+        self.modules = Modules(self.engine, self.folder / "actions", self.root, commands, self.scheduler)
         self.services = Services(self.engine, self.modules)
         self._running = asyncio.create_task(self.engine.run())
         await self.until(lambda: self.node.supervisor.is_settled and len(self.node.members(0)) == 3)

@@ -24,7 +24,10 @@ OPERATIONS = {
     for name, method in inspect.getmembers(each, callable)
     if not name.startswith("_")
 }
-READS = {name for name in OPERATIONS if name.startswith(("get_", "list_", "stream_"))} - {"get_process"}
+READS = {name for name in OPERATIONS if name.startswith(("get_", "list_", "stream_"))} - {
+    "get_process",
+    "get_maintenance",
+}
 GROUPS = {"create_group", "delete_group", "add_to_group", "remove_from_group"}
 WATCHES = {"create_field_group", "delete_field_group", "create_watch", "delete_watch"}
 JOBS = {"start_job", "stop_job", "delete_job", "watch_processes", "unwatch_processes"}
@@ -45,9 +48,11 @@ ROWS = {
 
 BODIES = {
     "add_to_group": {"entities": [0]},
+    "begin_maintenance": {"mark": 2**40},
     "create_field_group": {"name": "a", "fields": [150]},
     "create_group": {"name": "a"},
     "create_watch": {"group": 0, "interval_s": 1, "max_age_s": 1},
+    "finish_maintenance": {"exit_code": 0},
     "inject": {"value": 1},
     "select": {"count": 1},
     "set_health_watch": {"systems": []},

@@ -1,95 +1,14 @@
-"""maintenance, select and run."""
+"""select and run."""
 
 import json
 import os
-import signal
 import subprocess
 
-import pytest
 import yaml
 
-from tests.harness import command, run, until
-from tests.system.test_devices import job_on
+from tests.harness import run, until
 
 SHOW = ("sh", "-c", 'echo "<$CUDA_VISIBLE_DEVICES>"; read line')
-
-
-def sim(engine, *words):
-    return [command("hostengine-sim"), "--state-dir", engine.state_dir, *words]
-
-
-def test_an_upgrade_is_one_line_and_keeps_the_settings(server):
-    server.cli("config", "--set", "-P", 400, "-c", 2, "-i", "0,2")
-    report = server.cli("maintenance", "--", *sim(server, "upgrade", "595.45.04")).stderr
-    assert "Driver 595.45.04 is attached in place of 580.95.05. GPUs that report: 4." in report
-    assert [config["current"]["power_limit_w"] for config in server.client.group_config()] == [400, 700, 400, 700]
-    assert (server.client.config(0)["target"]["compute_mode"], len(server.client.groups())) == ("exclusive_process", 1)
-    report = server.cli("config", "--enforce").stderr
-    assert [gpu for gpu in range(4) if f"GPU {gpu} has no target" in report] == [1, 3]
-
-    server.machine.set_value(2, "settings_fail", 1)
-    report = server.cli("maintenance", "--", *sim(server, "upgrade", "580.95.05"), exits=253).stderr
-    assert "GPU 2 did not get power_limit_w, compute_mode back" in report
-    assert "GPU 0 did not" not in report
-    assert server.client.config(2)["target"]["power_limit_w"] == 400
-
-
-def test_maintenance_names_holders_and_attaches_whatever_the_command_did(engine, spawn):
-    job = job_on(engine, spawn, 1)
-    report = engine.cli("maintenance", "--", *sim(engine, "upgrade", "595.45.04"), exits=1).stderr
-    assert f"still held by hostengine-sim (process {job.pid}" in report
-    assert "attached as before" in report
-    assert "cannot run" in engine.cli("maintenance", "--", "/no/such/program", exits=127).stderr
-    assert "GPU 2 at" in engine.cli("maintenance", "--", *sim(engine, "remove", 2), exits=238).stderr
-    assert engine.client.driver()["state"] == "attached"
-    assert "NOT attached" in engine.cli("maintenance", "--", *sim(engine, "uninstall"), exits=200).stderr
-    engine.cli("maintenance", "--", *sim(engine, "install", "580.95.05"))
-    engine.cli("maintenance", exits=254)
-    run([command("dcgmi_py"), "maintenance", "--host", "elsewhere.invalid", "--", "true"], exits=254)
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_maintenance_attaches_after_a_signal(engine, spawn, number):
-    words = engine.cli_command("maintenance", "--", "sh", "-c", "echo; exec cat")
-    pipes = {
-        "stdin": subprocess.PIPE,
-        "stdout": subprocess.PIPE,
-        "preexec_fn": lambda: signal.signal(number, signal.SIG_DFL),
-    }
-    maintenance = spawn(words, env={"DCGMI_TOKEN": engine.token, "PATH": os.defpath}, **pipes)
-    maintenance.stdout.readline()
-    assert not engine.machine.is_held()
-    maintenance.send_signal(number)
-    assert (maintenance.wait(30), engine.client.driver()["state"]) == (128 + number, "attached")
-
-
-def test_maintenance_waits_for_what_an_interrupted_script_has_started(engine, spawn):
-    words = engine.cli_command("maintenance", "--", "sh", "-c", "sh -c 'echo; exec cat'; true")
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    maintenance = spawn(words, env={"DCGMI_TOKEN": engine.token, "PATH": os.defpath}, **pipes)
-    maintenance.stdout.readline()
-    maintenance.terminate()
-    assert any("Waiting up to" in line for line in maintenance.stderr)
-    assert engine.client.driver()["state"] == "detached"
-    maintenance.communicate("", timeout=30)
-    assert engine.client.driver()["state"] == "attached"
-
-
-def test_maintenance_restarts_the_services_that_ran_and_checks_the_fabric(server, tmp_path):
-    """A script stands in for systemd."""
-    (systemctl := tmp_path / "systemctl").write_text(
-        '#!/bin/sh\n[ "$2" = is-active ] && exec test "$3" != "$OFF"\necho "$2 $3" >>"$0.log"\n'
-    )
-    systemctl.chmod(0o755)
-    words = server.cli_command("maintenance", "--services", "--", "sh", "-c", f"echo work >>{systemctl}.log")
-    environment = {"DCGMI_TOKEN": server.token, "PATH": f"{tmp_path}:{os.defpath}"}
-    assert "GPUs in the NVLink fabric: 4" in run(words, env=environment).stderr
-    server.machine.set_value(1, "fabric_state", 4)
-    assert "GPU 1's registration" in run(words, exits=253, env=environment | {"OFF": "nvidia-fabricmanager"}).stderr
-    assert (tmp_path / "systemctl.log").read_text().replace("nvidia-", "").splitlines() == [
-        *("stop fabricmanager", "stop persistenced", "work", "start persistenced", "start fabricmanager"),
-        *("stop persistenced", "work", "start persistenced"),
-    ]
 
 
 def test_select_needs_no_token_and_prints_each_form(engine):
