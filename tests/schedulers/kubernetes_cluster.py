@@ -15,9 +15,9 @@ import httpx
 import pytest
 import trustme
 
-from tests.harness import free_address, needs, run, until
+from tests.harness import PROJECT, free_address, needs, run, until
 
-MARKS = [pytest.mark.schedulers, needs("etcd"), needs("kube-apiserver"), needs("kubectl")]
+MARKS = [pytest.mark.schedulers, needs("etcd"), needs("kube-apiserver"), needs("kubectl"), needs("helm")]
 GATES = "--feature-gates=DRADeviceTaints=true"
 GPU_NODE = {"nvidia.com/gpu.present": "true"}
 MERGE_PATCH = {"Content-Type": "application/merge-patch+json"}
@@ -193,10 +193,16 @@ class Cluster:
         return Account(self, pod, namespace)
 
     def install_engine(self):
-        self.add_namespace("gpu-operator")
-        self.post("/api/v1/namespaces/gpu-operator/serviceaccounts", {"metadata": {"name": "hostengine"}})
-        account = "--serviceaccount=gpu-operator:hostengine"
-        self.kubectl("create", "clusterrolebinding", "hostengine", "--clusterrole=cluster-admin", account)
+        """The shipped chart with all rights, so that the engine works under its roles and admission policies."""
+        values = {"repair": {"level": "reboot"}, "config": "repair: {evict_after_s: 0, isolate_gpus: true}"}
+        words = ["helm", "install", "hostengine", PROJECT / "deploy/helm", "--namespace=gpu-operator", "-f", "-"]
+        run([*words, "--create-namespace"], env=self.environment, input=json.dumps(values))
+        # The server takes up a policy a moment after it is made.
+        self.add_node("probe", gpus=0)
+        headers = MERGE_PATCH | {"Authorization": f"Bearer {self.add_engine_pod('probe').token}"}
+        forbidden = {"json": {"metadata": {"labels": {"a": "b"}}}, "headers": headers, "params": {"dryRun": "All"}}
+        until(lambda: "ValidatingAdmissionPolicy" in self.http.patch("/api/v1/nodes/probe", **forbidden).text)
+        self.delete("/api/v1/nodes/probe")
 
     def add_engine_pod(self, node):
         """After `install_engine`. Returns its account."""
