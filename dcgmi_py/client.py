@@ -374,6 +374,24 @@ class Client:
     def process(self, pid: int) -> types.Job:
         return self._http.read_secrets(f"/v1/processes/{_segment(pid)}", is_required=True)
 
+    # Repairs.
+
+    def repairs(self) -> list[types.Repair]:
+        """Oldest first."""
+        return self._http.request("GET", "/v1/repairs")
+
+    def repair(self, repair: int) -> types.Repair:
+        return self._http.request("GET", f"/v1/repairs/{_segment(repair)}")
+
+    def approve_repair(self, repair: int) -> types.Repair:
+        """Returns the repair that goes on, which is a new one if this one had ended."""
+        return self._http.request("POST", f"/v1/repairs/{_segment(repair)}/approve")
+
+    def cancel_repair(self, repair: int, *, resume: bool = False) -> types.Repair:
+        """The node stays out, unless `resume` is given."""
+        path = f"/v1/repairs/{_segment(repair)}/cancel"
+        return self._http.request("POST", path, {"resume": resume}, extra_s=DETACH_EXTRA_S)
+
     # Diagnostics, and the leases by which a multi-node one reserves each node.
 
     def diagnostic_tests(self) -> list[types.DiagnosticTest]:

@@ -56,6 +56,7 @@ _BY_CODE = {
     "unknown_diagnostic": Exit.NO_DATA,
     "unknown_group": Exit.NOT_CONFIGURED,
     "unknown_job": Exit.NO_DATA,
+    "unknown_repair": Exit.NO_DATA,
 }
 
 

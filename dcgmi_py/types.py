@@ -637,3 +637,46 @@ class Blame(TypedDict):
     gpu: int
     kind: Literal["slow_node", "faulty_node"]
     message: str
+
+
+RepairState = Literal["waiting", "running", "done", "failed", "cancelled"]
+
+
+class RepairIncident(TypedDict):
+    """As it was when the repair met it. `remedy` is the one that the repair takes it to need."""
+
+    id: str
+    rule: str
+    remedy: Literal["none", "restart_service", "reset", "reboot", "service"]
+    message: str
+
+
+class RepairStep(TypedDict):
+    """`note` says what it waits for, or what came of it."""
+
+    name: str
+    state: RepairState
+    note: str
+    started: float
+    ended: float | None
+
+
+class Repair(TypedDict):
+    """`holds_node` stays true after one that has failed or was cancelled, until the node is resumed.
+
+    `isolated_gpus` are the bus ids of the GPUs that it keeps from new work by themselves.
+    """
+
+    id: int
+    state: RepairState
+    dry_run: bool
+    summary: str
+    reason: str
+    needs_person: Literal["breaker", "limit", "operator", "level", "service"] | None
+    holds_node: bool
+    isolated_gpus: list[str]
+    diagnostic: int | None
+    started: float
+    ended: float | None
+    incidents: list[RepairIncident]
+    steps: list[RepairStep]

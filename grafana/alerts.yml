@@ -182,3 +182,23 @@ groups:
         annotations:
           summary: "The driver on {{ $labels.instance }} has been detached for two hours"
           runbook_url: '{{ or $externalLabels.runbook (printf "http://%s/runbook" (reReplaceAll "^[^:]+$" "$0:9400" $labels.instance)) }}#driverleftdetached'
+
+      - alert: RepairNeedsPerson
+        expr: |
+          max without (pod) (hostengine_repair_needs_person{reason!="operator"}) == 1
+        for: 5m
+        keep_firing_for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The repair of {{ $labels.instance }} needs a person ({{ $labels.reason }})"
+          runbook_url: '{{ or $externalLabels.runbook (printf "http://%s/runbook" (reReplaceAll "^[^:]+$" "$0:9400" $labels.instance)) }}#repairneedsperson'
+
+      - alert: SchedulerFailing
+        expr: |
+          max without (pod) (hostengine_scheduler_failing) == 1
+        for: 10m
+        keep_firing_for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The engine on {{ $labels.instance }} gets no answer from {{ $labels.scheduler }}, or is refused"
+          runbook_url: '{{ or $externalLabels.runbook (printf "http://%s/runbook" (reReplaceAll "^[^:]+$" "$0:9400" $labels.instance)) }}#schedulerfailing'

@@ -133,6 +133,8 @@ async def _run(options: Options) -> None:
         systemd.notify("STOPPING=1")
         log.info("stopping")
         await engine.stop()
+        if scheduler:
+            await scheduler.close()
         local_socket.close()
         for task in running:
             task.cancel()

@@ -173,6 +173,29 @@ class Engine:
         return [event for event in self.client.events() if event["kind"] == kind]
 
 
+def drained_slurm(folder):
+    """The flags and the wrapper for an engine beside a stand-in for Slurm, whose one node an operator has drained."""
+    (folder / "bin").mkdir()
+    for name, answer in (
+        ("sinfo", r"n1|idle+drain|gpu:4|1|fans\036\n"),
+        ("squeue", r"JOBID|STATE\n"),
+        ("scontrol", ""),
+    ):
+        (folder / "bin" / name).write_text(f"#!/bin/sh\nprintf '{answer}'\n")
+        (folder / "bin" / name).chmod(0o755)
+    wrapper = ("env", f"PATH={folder}/bin:{os.environ['PATH']}")
+    return ("--scheduler", "slurm", "--node-name", "n1", "--repair", "drain"), wrapper
+
+
+def reboot(simulated):
+    """What a boot does to a simulated machine on which no engine runs."""
+    until(lambda: not simulated.is_held())
+    for card in simulated.world.cards:
+        simulated.reset(card.slot)
+    (simulated.root / "dev/kmsg").write_text("")
+    simulated.set_boot_id()
+
+
 def run(words, exits=0, **options):
     done = subprocess.run([str(word) for word in words], capture_output=True, text=True, timeout=60, **options)
     assert done.returncode == exits, f"{words} exited with {done.returncode}: {done.stdout} {done.stderr}"

@@ -18,6 +18,7 @@ from hostengine.api import (
     node,
     policy,
     profiling,
+    repairs,
     samples,
     sse,
     topology,
@@ -42,6 +43,7 @@ ROUTERS = (
     jobs.router,
     diagnostics.router,
     devices.router,
+    repairs.router,
 )
 ROUTES = [route for router in ROUTERS for route in router.routes if isinstance(route, APIRoute)]
 

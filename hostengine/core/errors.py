@@ -20,6 +20,7 @@ class Code(StrEnum):
     UNKNOWN_DIAGNOSTIC = auto()
     UNKNOWN_LEASE = auto()
     UNKNOWN_MAINTENANCE = auto()
+    UNKNOWN_REPAIR = auto()
     NOT_A_MEMBER = auto()
     DETACHED = auto()
     DUPLICATE = auto()

@@ -81,6 +81,9 @@ class Reloader:
         node.ignored = options.config.ignored
         node.expected_gpus = options.expect_gpus
         self._modules.health.watch_all("--watch-health", options.watch_health)
+        if self._modules.repairs:
+            self._modules.health.watch_all("--scheduler", True)
+            self._modules.repairs.configure(self._at_start.repair, options.config.repair)
         set_debug(options.debug)
         for notice in options.config.notices:
             log.warning("%s", notice)

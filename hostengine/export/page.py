@@ -21,6 +21,7 @@ from hostengine.export import (
     module_metrics,
     port_metrics,
     process,
+    repair_metrics,
 )
 from hostengine.export.computed import HEALTH, Computed
 from hostengine.export.metrics import Metrics
@@ -142,6 +143,7 @@ class Page(Module):
         yield from (partial(metric.render, scrape) for metric in check_metrics.METRICS)
         yield from (partial(metric.render, engine.node) for metric in fabric_metrics.METRICS)
         yield from (partial(metric.render, scrape) for metric in port_metrics.METRICS)
+        yield from (partial(metric.render, scrape) for metric in repair_metrics.METRICS)
         yield from (partial(metric.render, self) for metric in METRICS)
         yield process.render
 

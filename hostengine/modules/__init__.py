@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from dcgmi_py import types
 from hostengine.core.declared import DECLARED
 from hostengine.core.documents import AnyTable
 from hostengine.core.entity import Entity
@@ -13,13 +14,13 @@ from hostengine.core.fields import Value
 from hostengine.core.inventory import Gpu
 from hostengine.core.logged_faults import LOGGED_FAULTS
 from hostengine.engine import Engine
-from hostengine.modules import devices, health, jobs, policy
+from hostengine.modules import devices, health, jobs, policy, repair
 from hostengine.modules.config import TARGETS, Config
 from hostengine.modules.config.settings import PERSISTENCE
 from hostengine.modules.config_warnings import ConfigWarnings
 from hostengine.modules.declared_groups import DeclaredGroups
 from hostengine.modules.devices import Holders, MembershipRestorer, Operations
-from hostengine.modules.diagnostics import REPORTS, Diagnostics
+from hostengine.modules.diagnostics import REPORTS, DiagnosticRequest, Diagnostics
 from hostengine.modules.expiry import DEADLINES, Expiry
 from hostengine.modules.health import Health
 from hostengine.modules.jobs import Jobs
@@ -37,6 +38,7 @@ TABLES: tuple[AnyTable, ...] = (
     *health.TABLES,
     *jobs.TABLES,
     *policy.TABLES,
+    *repair.TABLES,
     DEADLINES,
     DECLARED,
     DRAINS,
@@ -82,6 +84,16 @@ class Modules:
         node.modules += [DeclaredGroups(node), ConfigWarnings(node, time.monotonic())]
         node.modules += [self.health, self.policies, self.actions, self.config, self.jobs, self.diagnostics]
         node.modules += [self.operations, Expiry(node), Profiling(node)]
+        self.repairs: repair.Repairs | None = None
+        if self.drains:
+            peers = repair.Peers(self.health, self.resets, self.config, self.diagnostics, self._start_diagnostic)
+            self.repairs = repair.Repairs(engine, self.drains, peers)
+            node.modules += [self.repairs]
+        else:
+            repair.abandon(node, time.time())
+
+    async def _start_diagnostic(self, level: int, gpus: list[str]) -> types.Diagnostic:
+        return await self.diagnostics.start(DiagnosticRequest(level), gpus, None)
 
     async def _reset(self, gpu: Entity, deadline_s: float) -> None:
         await self.resets.reset([gpu.key], deadline_s)

@@ -21,6 +21,7 @@ from hostengine.services.maintenances import MaintenanceService
 from hostengine.services.node import NodeService
 from hostengine.services.policies import PolicyService
 from hostengine.services.profiling import ProfilingService
+from hostengine.services.repairs import RepairService
 from hostengine.services.samples import SampleService
 from hostengine.services.topology import TopologyService
 from hostengine.services.turns import Turns
@@ -44,6 +45,7 @@ class Services:
         self.node = NodeService(engine, modules, budgets)
         self.policies = PolicyService(engine, modules, budgets)
         self.profiling = ProfilingService(engine, modules, budgets)
+        self.repairs = RepairService(engine, modules, budgets)
         self.samples = SampleService(engine, modules, budgets)
         self.topology = TopologyService(engine, modules, budgets)
         self.watches = WatchService(engine, modules, budgets)

@@ -134,6 +134,11 @@ RIGHTS = {
     "renew_lease": ADMIN_CHANGE,
     "start_lease": ADMIN_CHANGE,
     "finish_lease": ADMIN_CHANGE,
+    # Repairs.
+    "list_repairs": READ,
+    "get_repair": READ,
+    "approve_repair": ADMIN_CHANGE,
+    "cancel_repair": ADMIN_CHANGE,
     # Devices.
     "get_holders": READ,
     "list_gpu_holders": READ,

@@ -10,6 +10,8 @@ from hostengine.engine import Engine
 from hostengine.schedulers.scheduler import NodeState, Scheduler, SchedulerError
 from hostengine.workflows.runner import Wait
 
+RECOVERY_S = 20.0  # One kind of request may fail each time that it is tried again, while the others work.
+
 DRAINS = Table[str, str]("drain")  # The reason, by who wants the node out.
 
 
@@ -18,10 +20,11 @@ class Drains:
 
     def __init__(self, engine: Engine, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
-        self.error: str | None = None  # Of the latest request.
+        self.error: str | None = None  # The latest, until the scheduler has been answering for a while.
         self._engine = engine
         self._node = engine.node
         self._lock = asyncio.Lock()
+        self._recovery: asyncio.TimerHandle | None = None
 
     @property
     def reasons(self) -> Mapping[str, str]:
@@ -66,14 +69,19 @@ class Drains:
         except SchedulerError as error:
             self._set_error(str(error))
             raise Wait(f"{self.scheduler.name} does not answer, or refuses: {error}") from None
-        self._set_error(None)
+        if self.error and not self._recovery:
+            self._recovery = asyncio.get_running_loop().call_later(RECOVERY_S, self._set_error, None)
 
     def _set_error(self, error: str | None) -> None:
         name = self.scheduler.name
+        if self._recovery:
+            self._recovery.cancel()
+            self._recovery = None
         if error and not self.error:
             self._node.notices.append(Notice("scheduler_failed", f"{name} does not answer, or refuses: {error}"))
         elif self.error and not error:
             self._node.notices.append(Notice("scheduler_recovered", f"{name} answers again"))
         if error != self.error:
             self.error = error
+            self._node.revision += 1
             self._engine.step_soon()

@@ -193,8 +193,7 @@ class Runner(Generic[D]):
         if isinstance(answer, Next):
             self._put(workflow.with_step_in(answer.state, answer.note, now).with_next(self._new_step(answer.step)))
         else:
-            workflow = workflow.with_step_in(answer.outcome, answer.reason, now)
-            self._put(replace(workflow, outcome=answer.outcome, reason=answer.reason, ended=now))
+            self._put(workflow.with_end(answer.outcome, answer.reason, now))
 
     def _new_step(self, name: str) -> Step:
         return Step(name, time.time(), self._node.boot_id)

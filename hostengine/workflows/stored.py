@@ -57,5 +57,8 @@ class Workflow(Generic[D]):
         step = replace(self.step, state=state, note=note, ended=None if state.is_open else now)
         return replace(self, steps=(*self.steps[:-1], step))
 
+    def with_end(self, outcome: Progress, reason: str, now: float) -> "Workflow[D]":
+        return replace(self.with_step_in(outcome, reason, now), outcome=outcome, reason=reason, ended=now)
+
     def with_next(self, step: Step) -> "Workflow[D]":
         return replace(self, steps=(*self.steps, step)[-KEPT_STEPS:])

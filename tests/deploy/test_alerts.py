@@ -10,12 +10,14 @@ import httpx
 import pytest
 import yaml
 
-from hostengine.export import engine_metrics, module_metrics, page, runbook
+from hostengine.export import engine_metrics, module_metrics, page, repair_metrics, runbook
 from tests.harness import PROJECT, free_address, needs, run, until
 
 GRAFANA = PROJECT / "grafana"
 RULES = [rule for group in yaml.safe_load((GRAFANA / "alerts.yml").read_text())["groups"] for rule in group["rules"]]
-EXPORTED = {metric.name for metric in (*engine_metrics.METRICS, *module_metrics.METRICS, *page.METRICS)}
+EXPORTED = {
+    metric.name for metric in (*engine_metrics.METRICS, *module_metrics.METRICS, *repair_metrics.METRICS, *page.METRICS)
+}
 TARGET = {"job": "gpus", "instance": "n1:9400", "cluster": "east"}
 GPU = {"gpu": "2", "UUID": "GPU-2", "pci_bus_id": "00000000:3A:00.0"}
 OTHER_GPU = {"gpu": "3", "UUID": "GPU-3", "pci_bus_id": "00000000:5D:00.0"}
@@ -92,6 +94,17 @@ CASES = {
     "a long detach": (
         [driver("detached"), series("kernel_log_readable", "0x200"), series("config_drift", ALWAYS, **GPU)],
         {100: [], 125: ["DriverLeftDetached"]},
+    ),
+    "a repair that needs a person, and one that waits for an operator's own drain": (
+        [
+            series("repair_needs_person", A_WHILE, reason="failed"),
+            series("repair_needs_person", ALWAYS, reason="operator"),
+        ],
+        {15: ["RepairNeedsPerson"], 50: []},
+    ),
+    "a silent scheduler": (
+        [series("scheduler_failing", A_WHILE, scheduler="slurm")],
+        {20: ["SchedulerFailing"], 50: []},
     ),
     "a failing store": ([series("store_failing", A_WHILE)], {10: ["StoreFailing"], 50: []}),
     "drift": ([series("config_drift", A_WHILE, setting="power_limit_w", **GPU)], {15: ["ConfigDrift"], 50: []}),

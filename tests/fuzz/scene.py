@@ -14,6 +14,7 @@ class Scene:
         self._engine, self._client, self._machine = engine, engine.client, engine.machine
         self._webhook, self._names = webhook, (f"name-{number}" for number in count())
         self._fields = cycle([TEMP, POWER, "DCGM_FI_DEV_NAME", "DCGM_FI_DEV_XID_ERRORS"])
+        self._fatal_xids = iter([46, 62, 64, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158, 169, 171, 172, 175])
         self._machine.set_layout(DIVIDED, [("3g.40gb", 2)])
         self._machine.raise_xid(FAULTY, 48)
         self._client.watch_processes()
@@ -29,6 +30,8 @@ class Scene:
         if name == "finish_lease":
             self._client.start_lease(path["lease"], 0, [1], None)
             until(lambda: self._client.leases()[0]["phase"], "measured")
+        if name == "approve_repair" and self._client.repair(path["repair"])["ended"] is None:
+            self._client.cancel_repair(path["repair"])
         if name == "forget_entity":
             path["entity"] = "pci:*"
         if name == "enforce_config":
@@ -81,6 +84,7 @@ class Scene:
             "add_to_group": {"entities": [FAULTY, f"{DIVIDED}/*/*"]},
             "begin_maintenance": {"mark": MARK, "drain": False, "services": False, "wait_s": 1},
             "bind": operation,
+            "cancel_repair": {"resume": False},
             "create_field_group": {"name": next(self._names), "fields": [TEMP, "DCGM_FI_DEV_NAME"]},
             "create_group": {"name": next(self._names), "entities": [PLAIN, f"{DIVIDED}/1"]},
             "create_watch": {"group": 0, "fields": [TEMP], "interval_s": 1, "max_age_s": 60},
@@ -162,6 +166,16 @@ class Scene:
 
     def _pid(self):
         return self._recorded_pid
+
+    def _repair(self):
+        """An open one. The operator's drain keeps it from doing anything."""
+        latest = until(self._client.repairs)[-1]
+        if latest["ended"] and latest["holds_node"]:
+            self._client.approve_repair(latest["id"])
+        elif latest["ended"]:
+            self._machine.raise_xid(FAULTY, next(self._fatal_xids))
+        until(lambda: self._client.repairs()[-1]["needs_person"])
+        return self._client.repairs()[-1]["id"]
 
     def _watch(self):
         return self._client.create_watch(0, [TEMP], interval_s=1, max_age_s=60)["id"]

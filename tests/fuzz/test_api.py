@@ -17,7 +17,7 @@ from schemathesis.specs.openapi.checks import content_type_conformance, response
 
 from tests.fuzz.scene import PLAIN, Scene
 from tests.fuzz.variation import EXTREMES, blended, generated, pinned, places, replaced
-from tests.harness import TEMP
+from tests.harness import TEMP, drained_slurm, until
 
 SCALE, SEED = int(os.environ.get("FUZZ_SCALE", 1)), int(os.environ.get("FUZZ_SEED", 0))
 CASES = 10 * SCALE
@@ -70,7 +70,12 @@ def check(engine, operation, response):
     jsonschema_rs.validate(schema | {"components": operation.schema.raw_schema["components"]}, json.loads(data))
 
 
-def test_no_request_breaks_the_engine_or_gets_an_undocumented_answer(server, webhook):
+def test_no_request_breaks_the_engine_or_gets_an_undocumented_answer(prepare, tmp_path, webhook):
+    flags, wrapper = drained_slurm(tmp_path)
+    server = prepare("--actions-dir", tmp_path / "actions", *flags, preset="h100", wrapper=wrapper)
+    for slot in range(4, 8):
+        server.machine.remove(slot, 5)
+    until(server.start().reporting, [0, 1, 2, 3])
     config = schemathesis.Config.from_dict({"generation": {"with-security-parameters": False}})
     schema = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json(), config=config)
     assert "unknown_gpu" in schema.raw_schema["components"]["schemas"]["Error"]["properties"]["code"]["enum"]

@@ -66,9 +66,13 @@ class Site:
         commands = Commands((*PYTHON, "hostengine.sim.worker", str(self.root)), (*PYTHON, "hostengine.sim.write"))
         self.modules = Modules(self.engine, self.folder / "actions", self.root, commands, self.scheduler)
         self.services = Services(self.engine, self.modules)
+        self.assemble()
         self._running = asyncio.create_task(self.engine.run())
         await self.until(lambda: self.node.supervisor.is_settled and len(self.node.members(0)) == 3)
         await self.engine.started()
+
+    def assemble(self):
+        """What else must be done before the engine runs."""
 
     async def restart_as_if_killed(self):
         """The next engine gets the files as they are now, and nothing that this one writes as it stops."""

@@ -14,6 +14,7 @@ from hostengine.export import (
     page,
     port_metrics,
     process,
+    repair_metrics,
 )
 from hostengine.export.metrics import Metric
 from tools.reference.markdown import code, prose, table
@@ -51,6 +52,7 @@ def blocks() -> Iterator[str]:
         *check_metrics.METRICS,
         *fabric_metrics.METRICS,
         *port_metrics.METRICS,
+        *repair_metrics.METRICS,
         *page.METRICS,
     ]
     metrics.sort(key=lambda metric: metric.name)

@@ -1,7 +1,7 @@
 """Each GPU's target: stored before it is applied, watched for drift, and applied again if the driver drops it."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -146,6 +146,22 @@ class Config(Module, Restorer):
         uuid = self._node.occupant(bus_id) or ""
         target = definitions.rows(TARGETS).get(uuid)
         return definitions.without_rows(TARGETS, uuid) if target and target.is_suspended else definitions
+
+    def saved(self) -> dict[str, Settings]:
+        """By UUID. Targets end with the boot, so a repair keeps them over its reboot."""
+        return {uuid: dict(target.settings) for uuid, target in self._node.definitions.rows(TARGETS).items()}
+
+    def put_back(self, saved: Mapping[str, Mapping[str, SettingValue]]) -> None:
+        """Each is applied when its GPU answers."""
+        targets = {uuid: Target(None, settings) for uuid, settings in saved.items()}
+        self._node.amend(lambda old: old.with_rows(TARGETS, {**targets, **old.rows(TARGETS)}))
+
+    def lacking(self, bus_ids: Container[str]) -> str | None:
+        """Names a GPU in these slots that does not have its settings."""
+        for gpu, target in self.targets.items():
+            if gpu.binding.bus_id in bus_ids and (target.is_suspended or target.drift):
+                return f"GPU {gpu.id} lacks its settings ({', '.join(target.drift or target.settings)})"
+        return None
 
     def has_restored(self) -> bool:
         answering = [gpu for gpu in self._node.inventory.attached if gpu.state is State.OK]

@@ -8,7 +8,7 @@ from hostengine.core.definitions import ALL_GPUS, Definitions, without
 from hostengine.core.description import Description
 from hostengine.core.entity import GPU, Entity, State
 from hostengine.core.errors import Code, Refusal, quoted
-from hostengine.core.fields import Value
+from hostengine.core.fields import Missing, Value
 from hostengine.core.host import parse_bus_id
 from hostengine.core.kernel_lines import ErrorLine
 from hostengine.core.module import Module
@@ -200,6 +200,12 @@ class Health(Module):
     def awaits_judging(self, key: IncidentKey) -> bool:
         """Whether it was open before a restart or a detach, and may be yet to come back."""
         return key in self._stored.dormant
+
+    def has_checked(self, entity: Entity, rule: str, now: float) -> bool:
+        """Whether the lack of an incident of this rule, as clients name it, shows that the fault is gone."""
+        gaps = (reason for each, reason in self.results(entity).unchecked if each.name == rule)
+        has_gap = any(reason is not Missing.NOT_SUPPORTED for reason in gaps)
+        return not has_gap and self._evaluator.has_judged(entity, rule, now)
 
     def examine(self, entity: Entity, values: Mapping[int, Value], now: float) -> Examination:
         """Given fresh values of the examiner's fields. The entity need not be watched."""

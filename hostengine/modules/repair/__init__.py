@@ -1,1 +1,11 @@
 """Takes a sick node out of its scheduler, repairs it, tests it and returns it."""
+
+from hostengine.modules.repair.history import abandon
+from hostengine.modules.repair.peers import Peers
+from hostengine.modules.repair.repairs import Repairs
+from hostengine.modules.repair.report import find, views
+from hostengine.modules.repair.stored import DISMISSED, REPAIRS, Hindrance
+
+TABLES = (REPAIRS, DISMISSED)
+
+__all__ = ["REPAIRS", "TABLES", "Hindrance", "Peers", "Repairs", "abandon", "find", "views"]

@@ -29,6 +29,6 @@ class RepairSettings:
     max_repairs: int = 2  # Within the window. The next one waits for a person.
     window_days: float = 7
     breaker_percent: float = 25
-    reboot_timeout_s: float = 3600
+    reboot_timeout_s: float = 6 * 3600  # kured looks once an hour, and reboots one node at a time.
     settle_s: float = 10  # How long the node must have been free of its faults before it returns.
     recovery_timeout_s: float = 600  # How long the faults may take to go, after a remedy.
