@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hostengine.core.description import Description
-from hostengine.core.entity import State, is_path
+from hostengine.core.entity import Entity, State, is_path
 from hostengine.core.node import Node
 from hostengine.core.notices import Detail, Notice
 from hostengine.modules.policy.conditions import Condition
@@ -124,6 +124,12 @@ class Episodes:
             reason = self._why_over(episode, policy, monitors, now)
             if reason:
                 self._end(episode, reason)
+
+    def end_with_reset(self, gpu: Entity) -> None:
+        """What happens after a reset is news, as it is after a rebind."""
+        for episode, state in list(self.open.items()):
+            if episode.condition.is_event and state.description and state.description.entity == gpu:
+                self._end(episode, "cleared")
 
     def hold(self, group: int, now: float) -> None:
         """The group's policy could not be evaluated, which clears nothing."""

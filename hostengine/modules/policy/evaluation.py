@@ -70,6 +70,9 @@ class Policies(Module):
             if monitor.condition.xid_classes:
                 monitor.add(raised.sighting.code, raised.sighting.meaning, is_drill=False)
 
+    def on_reset(self, gpu: Entity) -> None:
+        self.episodes.end_with_reset(gpu)
+
     def evaluate(self, now: float) -> None:
         self.episodes.restore_once(now)
         for group, policy in self._node.definitions.rows(POLICIES).items():
