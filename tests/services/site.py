@@ -48,9 +48,9 @@ def refused(code, match=None):
 class Site:
     scheduler = None
 
-    def __init__(self, folder):
+    def __init__(self, folder, preset="workstation"):
         self.admin = rest(TokenCheck.RIGHT, address="127.0.0.1")
-        self.folder, self.root = machine.prepare(folder / "state", "workstation")
+        self.folder, self.root = machine.prepare(folder / "state", preset)
         self.machine = machine.Machine(self.root)
         self._runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 from hostengine.core.definitions import Definitions
-from hostengine.core.entity import Entity
+from hostengine.core.entity import GPU, Entity
 from hostengine.core.errors import Code, Refusal
 from hostengine.core.node import Node
 from hostengine.core.restoring import RESTORE_S, Restorer
@@ -23,13 +23,15 @@ from hostengine.modules.devices.cards import Cards, sysfs_obstacle
 from hostengine.modules.devices.daemons import START_S, Daemons
 from hostengine.modules.devices.holders import Holders
 from hostengine.modules.devices.memberships import end_reset
-from hostengine.modules.devices.plan import Method, ResetPlan, Situation, Switches, plan_reset, stops_of
-from hostengine.modules.devices.situation import find_switches, observe
+from hostengine.modules.devices.plan import VGPU_GUEST, Method, ResetPlan, Situation, Switches, plan_reset, stops_of
+from hostengine.modules.devices.situation import VIRTUAL_MODE, find_switches, observe
 from hostengine.modules.devices.stored import FABRIC_LACKS_RESET, PODS_PAUSED, RESETS, STOPPED, Reset, Stopped
 from hostengine.modules.devices.tools import NVIDIA_SMI, Tools
 from hostengine.schedulers.scheduler import Scheduler
 
-SERVICES = {Entity("service", "fabric-manager"): MANAGER.name, Entity("imex", "daemon"): "imex"}
+MANAGER_ENTITY = Entity("service", MANAGER.name)
+SERVICES = {MANAGER_ENTITY: MANAGER.name, Entity("imex", "daemon"): "imex"}
+RESTARTABLE = (*SERVICES.values(), "gridd")
 RETRY_S = 10
 CENSUS_EVERY_S = 1
 
@@ -80,15 +82,21 @@ class Resets:
             return plan.bus_ids
 
     def service_of(self, entity: Entity) -> str | None:
-        return SERVICES.get(entity)
+        """The daemon that is meant when an incident of this entity asks for a restart."""
+        node = self._node
+        if entity.kind != GPU:
+            return SERVICES.get(entity)
+        if node.latest(entity, VIRTUAL_MODE, node.parts.now) == VGPU_GUEST:
+            return "gridd"
+        return MANAGER.name if MANAGER_ENTITY in node.present else None
 
     async def restart_resets_gpus(self, name: str) -> bool:
         return name == MANAGER.name and await find_switches(self._engine) is Switches.HOPPER
 
     async def restart_service(self, name: str, timeout_s: float) -> None:
         """It need not be running."""
-        if name not in SERVICES.values():
-            raise Refusal(Code.INVALID, f"only {' and '.join(SERVICES.values())} can be restarted")
+        if name not in RESTARTABLE:
+            raise Refusal(Code.INVALID, f"only {', '.join(RESTARTABLE)} can be restarted")
         situation = await self._observe()
         usual = RunBy.DRIVER_CONTAINER if situation.has_driver_container else RunBy.SYSTEMD
         stops = stops_of({name: situation.census.daemons.get(name, usual)}, (), situation.switches)
@@ -98,7 +106,7 @@ class Resets:
         if name == MANAGER.name and situation.has_guests:
             raise Refusal(Code.NOT_SUPPORTED, "Fabric Manager is not restarted while virtual machines may depend on it")
         with self._cards.operation(f"the restart of {DAEMONS[name].program}", timeout_s):
-            self._require_idle(situation.census)
+            self._require_idle(stops, situation.census)
             await self._daemons.require_systemd(stops, self._cards.deadline)
             await self._engine.change(lambda node: _with_stopped(node.definitions, stops))
             with self._cards.announced("restart", ()):
@@ -118,8 +126,7 @@ class Resets:
             persistent = [bus_id for bus_id, card in situation.cards.items() if card.is_persistent]
             stops = replace(stops_of(services, persistent, situation.switches), lasts_for_detach=True)
             await self._daemons.require_systemd(stops, self._cards.deadline)
-            if any(DAEMONS[name].serves_jobs for name in services):
-                self._require_idle(situation.census)
+            self._require_idle(stops, situation.census)
             await self._engine.change(lambda node: _with_stopped(node.definitions, stops))
             with self._cards.announced("stop", ()):
                 await self._daemons.stop(self._cards.deadline)
@@ -191,8 +198,9 @@ class Resets:
             why = plan.reason if plan.method is Method.ALL else "a daemon that all jobs need has to stop"
             raise Refusal(Code.IN_USE, f"{why}, so the node must be idle, but {refusal}") from None
 
-    def _require_idle(self, census: Census) -> None:
-        self._cards.require_free(self._node.host.cards, census.jobs, census.blind_spot)
+    def _require_idle(self, stops: Stopped, census: Census) -> None:
+        if any(DAEMONS[name].serves_jobs for name in stops.services):
+            self._cards.require_free(self._node.host.cards, census.jobs, census.blind_spot)
 
     def _before_reset(self, plan: ResetPlan, node: Node) -> Definitions:
         new = _with_stopped(node.definitions, plan.stops)
@@ -236,7 +244,10 @@ class Resets:
     async def _wait_for_pods(self, plan: ResetPlan) -> None:
         while True:
             census = await self._holders.census()
-            self._require_no_jobs(plan, census, force=True)
+            try:
+                self._require_no_jobs(plan, census, force=True)
+            except Refusal:  # It names users and their programs, and anyone can read the journal.
+                raise Refusal(Code.IN_USE, "a job has started meanwhile") from None
             pods = [name for name, by in census.daemons.items() if by is RunBy.POD]
             if not pods:
                 return
