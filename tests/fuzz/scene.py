@@ -155,7 +155,9 @@ class Scene:
         return self._client.take_lease("node1", entities=[PLAIN], parameters=QUICK, ttl_s=300, force=True)["id"]
 
     def _maintenance(self):
-        return self._client.begin_maintenance(MARK, wait_s=0)["id"]
+        """One that is over will do, and saves a detach for each request."""
+        events = self._engine.events("maintenance")
+        return events[-1]["data"]["id"] if events else self._client.begin_maintenance(MARK, wait_s=0)["id"]
 
     def _pci_bus_id(self):
         uuid = self._machine.add("h100", SPARE).uuid

@@ -198,3 +198,14 @@ async def test_processes_that_the_engine_cannot_see_never_count_as_ended(site, o
         await operator.begin(is_seen=False)
     await site.services.node.attach_driver(site.admin, 0)
     await operator.until("state", "failed")
+
+
+async def test_an_operators_resume_ends_every_failed_maintenance(site, operator):
+    for _ in range(2):
+        await operator.begin(drain=True)
+        await operator.complete(1)
+        await operator.until("note", "stays drained")
+    await site.scheduler.resume()
+    site.modules.maintenances.wake()
+    await site.until(lambda: not site.modules.drains.reasons)
+    assert site.scheduler.now.drained_by is DrainedBy.NOBODY

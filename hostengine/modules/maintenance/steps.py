@@ -216,7 +216,10 @@ class Steps:
         owner = owner_of(run.id)
         reason = f"maintenance failed: {run.data.trouble}"
         if (await self._drains.state()).drained_by is not DrainedBy.ENGINE:
-            self._drains.forget(owner)
+            if self._drains.reasons.keys() - {owner}:
+                self._drains.forget(owner)  # A release would drain the node again for the others.
+            else:
+                await self._drains.release(owner)  # The engine's marks may still be on the node.
             return _outcome(run.data)
         if self._drains.reasons.get(owner) != reason:
             await self._drains.hold(owner, reason)
