@@ -6,8 +6,10 @@ import pytest
 
 from hostengine.core.entity import GPU, Entity
 from hostengine.core.remedy import Remedy
+from hostengine.modules.diagnostics.findings import finding
 from hostengine.modules.repair import decisions, faults
 from hostengine.modules.repair.decisions import DAY_S, Apply, Diagnose, Fail, Hold, Observation, Resume
+from hostengine.modules.repair.returning import objection_to
 from hostengine.modules.repair.settings import Level, RepairSettings
 from hostengine.modules.repair.stored import WHOLE_NODE, Attempt, Cure, Fault, Hindrance, Repair
 from hostengine.rules import FAILURE, WARNING, Extent, Incident
@@ -222,3 +224,17 @@ def test_when_a_gpu_goes_out_alone():
     assert all([can(RESET), can(RESET, slots=[B.key]), can(fault(Remedy.SERVICE)), can(REBOOT, level=Level.RESET)])
     assert not any([can(RESET, is_on=False), can(RESET, gpus=1), can(RESET, slots=[B.key, C.key])])
     assert not any([can(REBOOT), can(RESET, PORT), can(MANAGER)])
+
+
+def test_a_diagnostic_that_could_not_run_is_no_pass():
+    def objection(kind=None, status="pass", stopped_by=None, acknowledged=()):
+        findings = [finding(kind, "why")] if kind else []
+        result = {"gpu": 0, "test": "memory", "status": status, "findings": findings, "info": []}
+        return objection_to({"stopped_by": stopped_by, "reason": "enough", "results": [result]}, acknowledged)
+
+    assert objection() is None
+    assert "diagnostic_level: 1" in objection("no_cuda", "not_run")
+    assert "could not run" in objection(status="not_run")
+    assert "stopped" in objection(stopped_by="request")
+    assert "has failed" in objection("xid_54", "fail")
+    assert objection("xid_54", "fail", acknowledged={"xid_54"}) is None

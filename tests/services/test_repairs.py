@@ -7,6 +7,7 @@ from subprocess import PIPE
 import pytest
 
 from hostengine.core.errors import Code
+from hostengine.modules.devices.cards import Cards
 from hostengine.modules.repair import context, publisher, repairs, waiting
 from hostengine.modules.repair.settings import Level
 from hostengine.schedulers.scheduler import DrainedBy
@@ -21,6 +22,7 @@ from tests.services.site import refused
 NEEDS_RESET = 48
 NEEDS_REBOOT = 79
 NEEDS_SERVICE = 54
+AS_GRANDCHILD = ("sh", "-c", '"$@"; true', "sh")  # The engine takes its children for its own.
 JOB = """
 import pathlib, sys
 from hostengine.sim.machine import Machine
@@ -119,6 +121,28 @@ async def test_a_kill_before_and_after_each_step_changes_nothing(site, monkeypat
     assert await power_limit(site) == 200
 
 
+async def test_a_reset_that_a_kill_cuts_in_half_is_repeated(site, monkeypatch):
+    unbind = Cards.unbind
+
+    async def unbind_and_stick(*arguments):
+        await unbind(*arguments)
+        await asyncio.Event().wait()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Cards, "unbind", unbind_and_stick)
+        site.machine.raise_xid(1, NEEDS_RESET)
+        await site.until(lambda: site.count("gpu_detached"))
+    with refused(Code.IN_USE, "in the middle"):
+        await site.cancel()
+    site.configure(settle_s=1000)
+    await site.kill()
+    await site.reaches("waiting", "settle")
+    await site.until(lambda: not site.modules.operations.slots_in_reset())
+    site.configure(settle_s=0)
+    await site.reaches("done")
+    assert (site.count("gpu_reset"), site.scheduler.changes) == (1, ["drain", "resume"])
+
+
 async def test_a_full_disk_holds_up_the_reset_and_not_the_drain(site, monkeypatch):
     def refuse(*_):
         raise StoreError("the disk is full")
@@ -151,7 +175,8 @@ async def test_a_reboot_that_never_comes_fails_and_an_approval_tries_again(site)
     site.machine.raise_xid(1, NEEDS_REBOOT)
     await site.reaches("failed", "has not rebooted")
     assert not site.scheduler.wants_reboot
-    assert site.scheduler.reason.startswith("repair 1 has failed: the node has not rebooted")
+    assert site.scheduler.reason.startswith("repair 1 has failed: GPU 1")
+    assert "the node has not rebooted" in site.scheduler.reason
     await site.kill(reboots=True)
     await site.looks_again()
     assert (len(site.repairs), site.scheduler.by) == (1, DrainedBy.ENGINE)
@@ -321,7 +346,7 @@ async def test_one_gpu_goes_out_alone_where_the_scheduler_has_a_way(site, spawn)
     site.configure(isolate_gpus=True)
     site.scheduler.can_exclude = True
     site.scheduler.work = ["a pod on another GPU"]
-    job = spawn([sys.executable, "-c", JOB, site.root], stdin=PIPE, stdout=PIPE)
+    job = spawn([*AS_GRANDCHILD, sys.executable, "-c", JOB, site.root], stdin=PIPE, stdout=PIPE)
     await asyncio.to_thread(job.stdout.readline)
     site.machine.raise_xid(1, NEEDS_RESET)
     repair = await site.reaches("waiting", "held by")

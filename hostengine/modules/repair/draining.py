@@ -126,5 +126,5 @@ async def stop(context: Context, run: RepairRun) -> End:
             await release(context, run)
         else:
             words = "has failed" if outcome is Progress.FAILED else "is cancelled"
-            await drains.hold(OWNER, f"repair {run.id} {words}: {reason}; it was for {summary(run.data.faults)}")
+            await drains.hold(OWNER, f"repair {run.id} {words}: {summary(run.data.faults)}; {reason}")
     return End(outcome, reason)

@@ -51,6 +51,8 @@ class Observer:
     def pause(self) -> str | None:
         if self._node.definitions.is_driver_detached:
             return "the driver is detached on request"
+        if self._node.is_in_reset:
+            return "a reset is under way"
         if self._node.supervisor.status == STARTING:
             return "the driver has yet to be attached"
         return None

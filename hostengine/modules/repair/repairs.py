@@ -258,7 +258,9 @@ class Repairs(Module):
         current = self.current
         if current and current.is_open:
             return False
-        return self.level is not Level.DRY_RUN and bool(current or self._drains.error)
+        if current:
+            return self.level is not Level.DRY_RUN
+        return bool(self._drains.error) and self.level.includes(Level.DRAIN)
 
     async def _watch(self) -> None:
         """Notices when an operator resumes the node, and when the scheduler answers again."""
