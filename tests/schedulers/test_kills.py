@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from dcgmi_py import Unreachable
+from hostengine.sim.daemons import SimulatedDaemons
+from hostengine.sim.fabric import SimulatedFabric
 from tests.harness import needs, reboot, until
 from tests.schedulers.kubernetes_cluster import GPU_NODE, kubernetes  # noqa: F401
 from tests.schedulers.slurm_cluster import MARKS, slurm_cluster  # noqa: F401
@@ -59,6 +61,32 @@ def test_slurm_lets_the_job_end_and_takes_the_node_back(slurm_cluster, prepare, 
     assert_is_repaired(engine, resets=[1])
     assert cluster.job_state(job) == "COMPLETED"
     until(lambda: cluster.job_state(following), "COMPLETED")
+
+
+def test_a_dead_fabric_manager_is_started_and_a_failed_switch_is_reset(slurm_cluster, prepare, tmp_path):  # noqa: F811
+    def remedies(number):
+        until(lambda: [each["state"] for each in engine.client.repairs()], ["done"] * number, seconds=120)
+        return [step["name"] for step in engine.client.repair(number)["steps"]][2:-3]
+
+    cluster = slurm_cluster()
+    config = tmp_path / "config.yaml"
+    config.write_text("{repair: {settle_s: 0, diagnostic_level: 1}, thresholds: {fabric_manager_down: {seconds: 0.1}}}")
+    engine = prepare(
+        "--scheduler", "slurm", "--node-name", "n1", "--repair", "reset", "--config", config, preset="h100"
+    )
+    for card in engine.machine.world.cards[2:]:
+        engine.machine.remove(card.slot, 5)
+    daemons = SimulatedDaemons(engine.machine.root)
+    daemons.set_mode("systemd")
+    until(engine.start().reporting, [0, 1])
+    daemons.stop("fabric-manager")
+    assert remedies(1) == ["restart_service"]
+    for line in SimulatedFabric(engine.machine.root).sxid_lines(0, 12020, "Fatal"):
+        engine.machine.log(line)
+    assert remedies(2) == ["reset"]
+    assert (engine.machine.root / "commands.log").read_text().splitlines().count("nvidia-smi -r") == 2
+    assert "fabric-manager" in daemons.running
+    until(cluster.state, {"IDLE"})
 
 
 @needs("kube-apiserver")

@@ -10,10 +10,11 @@ from hostengine.rules import FAILURE, Incident
 CHECK = "check"  # The kind of entity.
 CHECKS = "checks"  # The system.
 MISSING_DATA = ("host_unreadable",)  # Failures that are about the engine's view, and not about the node.
+ADVICE = ("recovery_action", "xid_154")  # The rules that pass on what the driver asks for.
 FABRIC_MANAGER = "fabric-manager"
 IMEX = "imex"
 # The daemon behind a GPU's own incident, by rule. The driver's recovery action names no other than IMEX.
-_SERVICES = {"nvlink_fabric": FABRIC_MANAGER, "recovery_action": IMEX, "xid_154": IMEX}
+_SERVICES = {"nvlink_fabric": FABRIC_MANAGER, **dict.fromkeys(ADVICE, IMEX)}
 
 
 def is_real(incident: Incident) -> bool:
@@ -50,8 +51,9 @@ def strength(remedy: Remedy) -> int:
 
 
 def causes(faults: Iterable[Fault]) -> list[Fault]:
-    """Those that no other explains, the worst first."""
-    return sorted((each for each in faults if not each.is_effect), key=lambda each: -strength(each.cure.remedy))
+    """Those that no other explains, the worst first. The driver's advice says least of what is wrong."""
+    unexplained = (each for each in faults if not each.is_effect)
+    return sorted(unexplained, key=lambda each: (-strength(each.cure.remedy), each.rule in ADVICE))
 
 
 def is_covered(fault: Fault, known: Iterable[Signature]) -> bool:
