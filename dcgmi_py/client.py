@@ -41,6 +41,10 @@ class Client:
         """Whether the engine's GPUs are simulated. None until it has answered something."""
         return self._http.simulated
 
+    def set_timeout(self, timeout_s: float) -> None:
+        """How long each later request waits for a silent engine."""
+        self._http.set_timeout(timeout_s)
+
     def node(self) -> types.Node:
         return self._http.request("GET", "/v1/node")
 
@@ -349,8 +353,12 @@ class Client:
         """Its processes are null without the token."""
         return self._http.read_secrets(f"/v1/jobs/{_segment(job)}")
 
-    def start_job(self, job: str, group: int = 0) -> types.JobEntry:
-        return self._http.request("POST", "/v1/jobs", {"id": job, "group": group})
+    def start_job(
+        self, job: str, group: int = 0, *, gpus: Sequence[int | str] | None = None, user: int | None = None
+    ) -> types.JobEntry:
+        """`gpus` can stand for a group. With `user`, a uid, only that user and admins can read the report."""
+        body = {"id": job, "group": group, "gpus": gpus, "user": user}
+        return self._http.request("POST", "/v1/jobs", {key: value for key, value in body.items() if value is not None})
 
     def stop_job(self, job: str) -> types.JobEntry:
         return self._http.request("POST", f"/v1/jobs/{_segment(job)}/stop")

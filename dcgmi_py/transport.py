@@ -58,6 +58,9 @@ class Transport:
         self._timeout_s = timeout_s
         self.simulated: bool | None = None  # Known from the first answer on.
 
+    def set_timeout(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+
     def request(self, method: str, path: str, body: object = None, extra_s: float = 0, **query: object) -> Any:
         token_use = TokenUse.NEVER if method == "GET" else self._token_for_changes
         with self._exchange(method, path, body, query, self._timeout_s + extra_s, token_use) as response:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dcgmi_py import Client
 from dcgmi_py.arguments import require
-from dcgmi_py.doctor import cgroups, diagnostics, fabric
+from dcgmi_py.doctor import cgroups, diagnostics, fabric, slurm
 from dcgmi_py.doctor.cards import PciCard
 from dcgmi_py.doctor.compose import Compose
 from dcgmi_py.doctor.findings import Conclusion, DoctorFinding, all_of
@@ -51,7 +51,7 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
     runtimes = Runtimes(gpus)
     of_fabric = list(fabric.check(host))
     findings = [*gpus.findings(), *of_fabric, *(diagnostics.check(host) if gpus.vendor == "NVIDIA" else ())]
-    findings += [*runtimes.findings(), *cgroups.check_containers(host)]
+    findings += [*runtimes.findings(), *cgroups.check_containers(host), *slurm.check(host)]
     broken_fabric = _objections([finding for finding in of_fabric if finding.status == "failure"])
     schedulable = all_of(*broken_fabric, gpus.schedulable())
     conclusions = {"runtime_can_pass_gpu": runtimes.can_pass(), "gpu_can_be_scheduled": schedulable}

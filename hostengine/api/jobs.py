@@ -27,7 +27,7 @@ async def stop_job(services: TheServices, caller: TheCaller, job: str) -> types.
 
 @router.get("/jobs/{job:path}")
 async def get_job(services: TheServices, caller: TheCaller, job: str) -> types.Job:
-    """Its processes are listed only with the token."""
+    """Its processes are listed only with the token, or to its `user`. If it has one, other users are refused."""
     return await services.jobs.get_job(caller, job)
 
 

@@ -176,10 +176,11 @@ class XidCounter:
             )
 
     def _with_job(self, sighting: Sighting, gpu: Gpu | None, now: float) -> Sighting:
-        """If the line names no job, blame the one that has the GPU now, unless the XID is old."""
-        if not gpu or sighting.culprit.job or now - sighting.time > JOB_S:
+        """If the process gave no job's id, or only a SLUID, blame the job that has the GPU, unless the XID is old."""
+        named = sighting.culprit.job
+        if not gpu or (named and named.isdecimal()) or now - sighting.time > JOB_S:
             return sighting
-        return sighting._replace(culprit=sighting.culprit._replace(job=self._job_on(gpu)))
+        return sighting._replace(culprit=sighting.culprit._replace(job=self._job_on(gpu) or named))
 
     def _count(self, raised: Raised, now: float) -> None:
         gpu = raised.gpu

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hostengine.core.host import parse_bus_id
+from hostengine.hotplug.cgroups import find_job, job_named_in
 from hostengine.hotplug.daemons import RunBy, Running, identify
 
 NVIDIA_MAJOR = 195
@@ -18,7 +19,6 @@ FIRST_PID_NAMESPACE = "pid:[4026531836]"
 
 _UNIT = re.compile(r"/([^/]+\.(?:service|scope))(?=/|$)", re.MULTILINE)
 _CONTAINER = re.compile(r"[-/]([0-9a-f]{64})(?:\.scope)?(?=/|$)", re.MULTILINE)
-_JOB = re.compile(r"/job_([0-9]+)(?=/|$)", re.MULTILINE)
 
 
 class HoldingProcess(NamedTuple):
@@ -75,10 +75,10 @@ def owner_of(root: Path, pid: int) -> tuple[int | None, str | None]:
     """The uid and the Slurm job of a process that the kernel has named. Neither file waits for the process."""
     try:
         uid = int(_status(root / f"proc/{pid}")["Uid"].split()[0])
-        jobs = _JOB.findall(_text(root / f"proc/{pid}/cgroup"))
+        job = job_named_in(_text(root / f"proc/{pid}/cgroup"))
     except (OSError, KeyError):  # It has ended.
         return None, None
-    return (None, None) if _is_in_container(root / "proc") else (uid, jobs[-1] if jobs else None)
+    return (None, None) if _is_in_container(root / "proc") else (uid, job)
 
 
 def _is_in_container(proc: Path) -> bool:
@@ -143,7 +143,8 @@ def _describe(process: Path, own: int, nodes: list[str], cards: Mapping[str, str
         return None
     uid = int(status["Uid"].split()[0])
     groups = _text(process / "cgroup")
-    unit, container, job = ((pattern.findall(groups) or [None])[-1] for pattern in (_UNIT, _CONTAINER, _JOB))
+    unit, container = ((pattern.findall(groups) or [None])[-1] for pattern in (_UNIT, _CONTAINER))
+    job = find_job(process.parents[1], groups)
     command = "".join(c if c.isprintable() else "?" for c in _text(process / "comm").removesuffix("\n"))
     bus_ids = sorted({cards[node] for node in nodes if node in cards})
     unit = unit and "".join(filter(str.isprintable, unit))

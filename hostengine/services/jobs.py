@@ -3,30 +3,38 @@
 import asyncio
 import time
 from functools import partial
-from typing import cast
+from typing import Annotated, cast
+
+from pydantic import Field
 
 from dcgmi_py import types
 from hostengine.core.definitions import ALL_GPUS, Definitions, Owned
 from hostengine.core.entity import State
-from hostengine.core.errors import Refusal
+from hostengine.core.errors import Code, Refusal, quoted
 from hostengine.core.fields import Missing
 from hostengine.core.inventory import Gpu
+from hostengine.core.names import require_attached
 from hostengine.core.node import Node
 from hostengine.core.records import PROCESSES, NvmlProcess
 from hostengine.core.shares import NO_OWNER
 from hostengine.modules import jobs
 from hostengine.services.callers import Caller
-from hostengine.services.inputs import Input
+from hostengine.services.inputs import Input, SomeNames
 from hostengine.services.ownership import expiry_time, not_yours, require_own
 from hostengine.services.rights import is_allowed
 from hostengine.services.service import Service
 
+HIGHEST_UID = 2**32 - 2
 PROCESSES_S = 1  # A GPU that has only just hung is not yet known to be sick, and holds up the others this long.
 
 
 class NewJob(Input):
+    """`gpus` can stand for a group. With `user`, a uid, only that user and admins can read the report."""
+
     id: str
     group: int = ALL_GPUS
+    gpus: SomeNames | None = None
+    user: Annotated[int, Field(ge=0, le=HIGHEST_UID)] | None = None
 
 
 class NewProcessWatch(Input):
@@ -38,11 +46,22 @@ class JobService(Service):
         return [jobs.entry(job) for job in self._modules.jobs.all]
 
     async def get_job(self, caller: Caller, job: str) -> types.Job:
-        with_processes = is_allowed(caller, "see_all_processes")
-        return jobs.report(self._node, self._modules.jobs.job(job), time.monotonic(), with_processes)
+        found = self._modules.jobs.job(job)
+        sees_all = is_allowed(caller, "see_all_processes")
+        is_own = found.user is not None and found.user == caller.uid
+        if found.user is not None and not (is_own or sees_all):
+            readers = "its user on the engine's Unix socket, and for the token's holder"
+            raise Refusal(Code.NO_PERMISSION, f"the report of job {quoted(job)} is only for {readers}")
+        # A user who starts a record can name any GPU, so only an admin's word shows whose processes these are.
+        with_processes = sees_all or (is_own and found.owner is None)
+        return jobs.report(self._node, found, time.monotonic(), with_processes)
 
     async def start_job(self, caller: Caller, new: NewJob) -> types.JobEntry:
-        return jobs.entry(await self._modules.jobs.start(new.id, new.group, caller.owner))
+        if new.gpus and new.group != ALL_GPUS:
+            raise Refusal(Code.INVALID, "give a job either a group or gpus, not both")
+        gpus = [self._find_gpu(str(name)) for name in new.gpus or ()]
+        require_attached(gpus)
+        return jobs.entry(await self._modules.jobs.start(new.id, new.group, caller.owner, only=gpus, user=new.user))
 
     async def stop_job(self, caller: Caller, job: str) -> types.JobEntry:
         return jobs.entry(await self._modules.jobs.stop(job, partial(_require_own_job, caller)))

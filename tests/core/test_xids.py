@@ -1,4 +1,5 @@
 from hostengine.core.messages import Xid
+from hostengine.core.xids import Culprit
 from tests.core.bench import Bench, bus
 
 
@@ -39,3 +40,13 @@ def test_a_flood_is_counted_whole_and_journalled_in_short():
         assert bench.node.on_message(bench.supervisor.main, Xid(bus(0), bench.now, 13), bench.now)
     assert (counts(bench.run(1)), len(bench.notices("xid"))) == ({(0, 13): 3000}, 10)
     assert [notice.data["count"] for notice in bench.run(60).notices("xid_repeated")] == [2990]
+
+
+def test_a_sluid_gives_way_to_the_id_of_the_job_that_has_the_gpu():
+    bench = Bench().run(2)
+    sluid = "sEKNKTV3WPV500"
+    bench.xid(0, 13, "kernel_log", culprit=Culprit(job=sluid))
+    bench.node.xids._job_on = lambda gpu: "77"
+    bench.xid(0, 31, "kernel_log", culprit=Culprit(job=sluid))
+    bench.xid(0, 43, "kernel_log", culprit=Culprit(job="78"))
+    assert [notice.data["job"] for notice in bench.notices("xid")] == [sluid, "77", "78"]

@@ -56,3 +56,20 @@ def test_each_write_goes_to_the_kernels_file_and_creates_none(tmp_path):
         file.touch()
         run([*write, verb, address])
         assert file.read_text() == text
+
+
+def test_a_cgroup_that_is_named_for_a_sluid_gives_the_job(tmp_path):
+    step = "/system.slice/slurmstepd.scope/sEKNKTV3WPV500/step_batch"
+    process(tmp_path, 10, opened=[tmp_path / "dev/nvidia0"], cgroup=f"0::{step}/user/task_0")
+    process(tmp_path, 11, opened=[tmp_path / "dev/nvidia0"], cgroup="0::/system.slice/sEKNKTV3WPV500/other")
+
+    def jobs():
+        return [holder.job for holder in take_census(tmp_path, {}).processes]
+
+    assert jobs() == ["sEKNKTV3WPV500", None]
+    process(tmp_path, 9)
+    (tmp_path / "proc/9/cmdline").write_bytes(b"slurmstepd: [77.batch]\0")
+    daemons = tmp_path / f"sys/fs/cgroup{step}/slurm"
+    daemons.mkdir(parents=True)
+    (daemons / "cgroup.procs").write_text("9\n")
+    assert jobs() == ["77", None]

@@ -227,6 +227,24 @@ async def test_secrets_and_others_processes_are_hidden_on_either_protocol(site):
         assert set((await seen_by(caller)).values()) == {False}
 
 
+async def test_the_report_of_a_users_job_is_for_that_user_alone(site):
+    service = site.services.jobs
+    started = await service.start_job(site.admin, NewJob(id="7", gpus=[1], user=USER))
+    assert len(started["uuids"]) == 1
+    for caller in (site.admin, rest(uid=USER)):
+        assert (await service.get_job(caller, "7"))["gpus"][0]["processes"] is not None
+    for caller in (rest(uid=USER + 1), loopback(), rest(address="127.0.0.1")):
+        with refused(Code.NO_PERMISSION):
+            await service.get_job(caller, "7")
+    with refused(Code.UNAUTHORIZED):
+        await service.delete_job(rest(uid=USER), "7")
+
+    await service.start_job(rest(uid=USER), NewJob(id="mine", user=USER))
+    assert (await service.get_job(rest(uid=USER), "mine"))["gpus"][0]["processes"] is None
+    with refused(Code.INVALID):
+        await service.start_job(site.admin, NewJob(id="8", group=await site.group(site.admin, 0), gpus=[1]))
+
+
 async def test_loopback_cannot_replace_a_stored_row_that_this_release_cannot_read(site):
     row = UnreadableRow(Row(health.WATCHES.kind, "0", 99, "{}"), site.node.boot_id, "it is of a later release")
     site.node.amend(lambda old: replace(old, unreadable=(row,)))

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -78,7 +78,10 @@ class Jobs(Module):
         advice = "`dcgmi_py stats -e` must come before it starts, and it must last for an interval"
         return self._find(process_key(pid), f"there is no record of process {pid}: {advice}")
 
-    async def start(self, name: str, group: int, owner: int | None = None) -> Job:
+    async def start(
+        self, name: str, group: int, owner: int | None = None, *, only: Sequence[Gpu] = (), user: int | None = None
+    ) -> Job:
+        """It records `only` these GPUs, or else all of the group's."""
         if not name.strip() or not name.isprintable() or len(name) > limits.JOB_NAME_LENGTH:
             raise Refusal(Code.INVALID, f"a job's id must be 1 to {limits.JOB_NAME_LENGTH} printable characters")
 
@@ -90,10 +93,11 @@ class Jobs(Module):
             if sum(job.is_running for job in self.all) >= limits.RUNNING_JOBS:
                 raise Refusal(Code.LIMIT, f"the limit of {limits.RUNNING_JOBS} running jobs is reached: stop one first")
             now = time.monotonic() + node.clock_offset
-            gpus = {gpu.uuid: GpuStats(now) for gpu in changes.attached_gpus(node, group) if gpu.uuid}
+            chosen = only or changes.attached_gpus(node, group)
+            gpus = {gpu.uuid: GpuStats(now) for gpu in chosen if gpu.uuid}
             if not gpus:
                 raise Refusal(Code.NO_ANSWER, f"no GPU of group {group} can be opened")
-            job = Job(name, group, now, gpus=gpus, owner=owner, clock=(node.boot_id, node.clock_offset))
+            job = Job(name, group, now, gpus=gpus, owner=owner, user=user, clock=(node.boot_id, node.clock_offset))
             jobs = retention.within_quota({**self._stored, job.key: job}, owner)
             return node.definitions.with_rows(JOBS, retention.within_limits(jobs))
 

@@ -69,6 +69,7 @@ class Job:
     pid: int | None = None  # Set if this is the record of one process.
     gpus: Mapping[str, GpuStats] = field(default_factory=dict)
     owner: int | None = None  # The uid that made it without the token.
+    user: int | None = None  # The uid that it runs for. If it is set, no other user may read its report.
     clock: tuple[str, float] | None = None  # A boot, and what turns its monotonic seconds into this job's times.
 
     @property
