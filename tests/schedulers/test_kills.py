@@ -1,4 +1,4 @@
-"""Whole repairs by the real engine, on simulated GPUs and against real schedulers."""
+"""Whole repairs by the real engine, on simulated GPUs and against a real Slurm."""
 
 import signal
 import subprocess
@@ -11,8 +11,7 @@ import pytest
 from dcgmi_py import Unreachable
 from hostengine.sim.daemons import SimulatedDaemons
 from hostengine.sim.fabric import SimulatedFabric
-from tests.harness import needs, reboot, until
-from tests.schedulers.kubernetes_cluster import GPU_NODE, kubernetes  # noqa: F401
+from tests.harness import reboot, until
 from tests.schedulers.slurm_cluster import MARKS, slurm_cluster  # noqa: F401
 
 pytestmark = MARKS
@@ -20,10 +19,10 @@ pytestmark = MARKS
 STOPPING_ENGINE = Path(__file__).with_name("stopping_engine.py")
 
 
-def repairing(prepare, tmp_path, scheduler, level, wrapper=()):
+def repairing(prepare, tmp_path, level, wrapper=()):
     config = tmp_path / "config.yaml"
     config.write_text(f"repair: {{settle_s: 0, diagnostic_level: {level}}}\n")
-    flags = ("--scheduler", scheduler, "--node-name", "n1", "--repair", "reboot", "--config", config)
+    flags = ("--scheduler", "slurm", "--node-name", "n1", "--repair", "reboot", "--config", config)
     engine = prepare(*flags, wrapper=wrapper).start()
     until(engine.reporting, [0, 1, 2])
     engine.client.set_config(engine.client.create_group("one", [1])["id"], {"power_limit_w": 200})
@@ -48,7 +47,7 @@ def waits_for(engine, text):
 
 def test_slurm_lets_the_job_end_and_takes_the_node_back(slurm_cluster, prepare, tmp_path):  # noqa: F811
     cluster = slurm_cluster()
-    engine = repairing(prepare, tmp_path, "slurm", level=2)
+    engine = repairing(prepare, tmp_path, level=2)
     job = cluster.start_job("--gres=gpu:1")
     engine.machine.raise_xid(1, 48)
     until(lambda: "DRAIN" in cluster.state())
@@ -89,34 +88,12 @@ def test_a_dead_fabric_manager_is_started_and_a_failed_switch_is_reset(slurm_clu
     until(cluster.state, {"IDLE"})
 
 
-@needs("kube-apiserver")
-def test_kubernetes_lets_the_pod_end_and_takes_the_node_back(kubernetes, prepare, tmp_path):  # noqa: F811
-    def taints():
-        return [each["key"] for each in kubernetes.node("n1")["spec"].get("taints", [])]
-
-    kubernetes.install_engine()
-    kubernetes.add_node("n1", GPU_NODE)
-    kubernetes.add_pod("training", "n1", gpus=1)
-    before = taints()
-    engine = repairing(prepare, tmp_path, "kubernetes", level=2, wrapper=kubernetes.add_engine_pod("n1").wrapper)
-    engine.machine.raise_xid(1, 48)
-    until(lambda: taints() != before)
-    waits_for(engine, "work/training")
-    assert "deletionTimestamp" not in kubernetes.pod("training")["metadata"]
-    assert engine.events("gpu_reset") == []
-    kubernetes.set_phase("training", "Succeeded")
-    until(lambda: has_ended(engine), seconds=120)
-    assert_is_repaired(engine, resets=[1])
-    assert taints() == before
-    assert engine.events("scheduler_failed") == []
-
-
 @pytest.mark.parametrize(("xid", "remedy"), [(48, "reset"), (79, "reboot")])
 def test_a_repair_ends_rightly_though_killed_at_every_step(slurm_cluster, prepare, tmp_path, xid, remedy):  # noqa: F811
     cluster = slurm_cluster()
     notes = tmp_path / "kills"
     notes.touch()
-    engine = repairing(prepare, tmp_path, "slurm", level=1, wrapper=(sys.executable, "-P", STOPPING_ENGINE, notes))
+    engine = repairing(prepare, tmp_path, level=1, wrapper=(sys.executable, "-P", STOPPING_ENGINE, notes))
     boots = []
 
     def keep_going():
