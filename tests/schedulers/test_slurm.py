@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from hostengine.schedulers.scheduler import Card, DrainedBy, SchedulerError
+from hostengine.schedulers.scheduler import Card, DrainedBy, NodeState, SchedulerError
 from hostengine.schedulers.slurm import Slurm, commands
 from tests.harness import until
 from tests.schedulers.slurm_cluster import MARKS, slurm_cluster  # noqa: F401
@@ -49,10 +49,10 @@ def next_second():
 
 def test_a_drain_stops_new_jobs_and_lets_the_running_one_end(slurm):
     job = slurm.start_job("--gres=gpu:1")
-    assert n1.state() == (DrainedBy.NOBODY, "", [f"job {job}"])
+    assert n1.state() == NodeState(DrainedBy.NOBODY, "", [f"job {job}"])
     n1.drain(FAULT)
     n1.drain(FAULT)
-    assert n1.state() == (DrainedBy.ENGINE, REASON, [f"job {job}"])
+    assert n1.state() == NodeState(DrainedBy.ENGINE, REASON, [f"job {job}"])
     waiting = slurm.submit("true")
     slurm.end_job(job)
     until(lambda: n1.state().work, [])
@@ -93,7 +93,7 @@ def test_an_operators_drain_is_kept(slurm, is_first):
         with pytest.raises(SchedulerError, match="the engine has not drained it"):
             n1.reboot(FAULT)
         n1.resume()
-        assert n1.state() == (DrainedBy.OTHER, reason, [])
+        assert n1.state() == NodeState(DrainedBy.OTHER, reason, [])
         assert n1.cluster().drained == []
         assert state.upper() in slurm.state()
         slurm.update(state="resume")
@@ -318,7 +318,7 @@ def test_the_environment_changes_no_answer(slurm, monkeypatch):
     }.items():
         monkeypatch.setenv(name, value)
     n1.drain(FAULT)
-    assert n1.state() == (DrainedBy.ENGINE, REASON, [f"job {job}"])
+    assert n1.state() == NodeState(DrainedBy.ENGINE, REASON, [f"job {job}"])
     assert n1.cluster() == (1, ["n1"])
 
 
@@ -343,13 +343,19 @@ def test_a_controller_that_is_down_is_an_error_and_keeps_the_drain(start):
     assert n1.state()[:2] == (DrainedBy.ENGINE, REASON)
 
 
-def test_a_frozen_controller_is_an_error_at_the_deadline(slurm, monkeypatch):
+def test_a_frozen_controller_is_an_error_at_the_deadline(start, monkeypatch):
+    slurm = start(MessageTimeout=100)  # So sinfo ends only if it is killed.
     monkeypatch.setattr(commands, "DEADLINE_S", 0.5)
     for process in slurm.processes("slurmctld"):
         process.suspend()
-    with pytest.raises(SchedulerError, match=r"sinfo did not answer within 0\.5 s"):
-        n1.drain(FAULT)
-    until(lambda: all(child.name() != "sinfo" or child.status() == "zombie" for child in psutil.Process().children()))
+    daemons = psutil.Process().children()
+
+    async def drain():
+        with pytest.raises(SchedulerError, match=r"sinfo did not answer within 0\.5 s"):
+            await Slurm("n1").drain(FAULT)
+        await asyncio.to_thread(until, lambda: set(psutil.Process().children()) <= set(daemons))
+
+    asyncio.run(drain())
 
 
 @pytest.mark.parametrize("program", ["sinfo", "squeue"])
