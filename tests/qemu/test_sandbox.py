@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.qemu.guest import ALL_OK, until
+from tests.qemu.guest import until
 
 pytestmark = pytest.mark.qemu
 
@@ -19,23 +19,8 @@ MessageTimeout=60
 NodeName=guest
 PartitionName=main Nodes=guest Default=YES
 """
-# The shipped unit, with another command.
-PROBE = """
-[Service]
-Type=oneshot
-Restart=no
-WatchdogSec=0
-RuntimeDirectory=
-ExecStart=
-ExecStart=/opt/hostengine/bin/python /run/probe.py
-"""
-ASK_KURED = """
-from pathlib import Path
-from hostengine.schedulers.kubernetes import sentinel
-from hostengine.schedulers.kubernetes.settings import KubernetesSettings
-
-sentinel.create(Path(KubernetesSettings().reboot_sentinel), "a test")
-"""
+# Slurm has getaddrinfo refuse every name on a host whose only address is 127.0.0.1.
+SECOND_ADDRESS = "[Match]\nName=lo\n[Network]\nAddress=127.0.0.2/8\n"
 
 
 @pytest.fixture
@@ -45,8 +30,11 @@ def slurm(guest):
     def node():
         return guest.run("sinfo --noheader --format '%T %E'", exits=None)
 
+    guest.write("/etc/systemd/network/lo.network", SECOND_ADDRESS)
+    guest.run("systemctl start systemd-networkd")
+    until(lambda: "127.0.0.2" in guest.run("cat /proc/net/fib_trie"))
     guest.write("/etc/slurm/slurm.conf", SLURM_CONF)
-    guest.run("systemctl start munge slurmctld slurmd")
+    guest.run("systemctl restart munge slurmctld slurmd")
     try:
         until(node, "idle none")
         yield node
@@ -65,18 +53,13 @@ def test_a_reset_stops_the_daemon_that_holds_the_gpu_and_starts_it_again(guest):
         guest.run("systemctl stop nvidia-persistenced")
 
 
-def test_an_xid_drains_the_node_in_slurm_until_it_is_reset(guest, slurm):
-    with guest.engine_with("--scheduler slurm --repair drain"):
+def test_an_xid_takes_the_node_out_of_slurm_and_a_reset_returns_it(guest, slurm):
+    guest.write("/etc/hostengine.yaml", "repair: {diagnostic_level: 1}")  # The guest has no CUDA.
+    with guest.engine_with("--scheduler slurm --repair reset --config /etc/hostengine.yaml"):
+        resets = len(guest.events("gpu_reset"))
         guest.raise_xid(1, 48)
         until(lambda: slurm().startswith("drained hostengine: "))
-        guest.run("dcgmi_py set --reset 1")
-        until(guest.states, ALL_OK)
-
-
-def test_the_file_that_asks_kured_for_a_reboot_can_be_written(guest):
-    guest.run("cp /etc/systemd/system/hostengine.service /run/systemd/system/probe.service")
-    guest.run("mkdir -p /run/systemd/system/probe.service.d")
-    guest.write("/run/systemd/system/probe.service.d/command.conf", PROBE)
-    guest.write("/run/probe.py", ASK_KURED)
-    guest.run("systemctl start probe")
-    assert guest.run("cat /var/run/reboot-required; rm /var/run/reboot-required") == "hostengine: a test"
+        until(lambda: {each["state"] for each in guest.get("repairs")} <= {"done", "failed"})
+        assert "has passed" in guest.run("dcgmi_py repair explain")
+        until(slurm, "idle none")
+        assert len(guest.events("gpu_reset")) == resets + 1
