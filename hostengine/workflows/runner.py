@@ -33,8 +33,9 @@ class End(NamedTuple):
 class Wait(Exception):
     """The step cannot go on yet. It is run again from its start after these seconds, or at `Runner.wake`."""
 
-    def __init__(self, reason: str, seconds: float | None = None) -> None:
+    def __init__(self, reason: str, seconds: float | None = None, details: str = "") -> None:
         super().__init__(reason)
+        self.details = details
         self.seconds = seconds
 
 
@@ -119,8 +120,8 @@ class Runner(Generic[D]):
     def update(self, workflow_id: int, data: D) -> None:
         self._put(replace(self.all[workflow_id], data=data))
 
-    def show(self, workflow_id: int, state: Progress, note: str) -> None:
-        self._put(self.all[workflow_id].with_step_in(state, note, time.time()))
+    def show(self, workflow_id: int, state: Progress, note: str, details: str = "") -> None:
+        self._put(self.all[workflow_id].with_step_in(state, note, time.time(), details))
 
     def wake(self) -> None:
         """Has the steps that wait tried again now."""
@@ -162,6 +163,7 @@ class Runner(Generic[D]):
     async def _attempt(self, workflow_id: int) -> None:
         waker = self._wakers[workflow_id]
         waker.clear()
+        details = ""
         try:
             action = self._actions[self.all[workflow_id].step.name]
             if action.needs_disk:
@@ -169,6 +171,7 @@ class Runner(Generic[D]):
             answer = await action.act(Run(self, workflow_id))
         except Wait as wait:
             reason = str(wait)
+            details = wait.details
             seconds = wait.seconds or RETRY_S
             self._node.parts.succeed(self._part)
         except Exception as error:
@@ -182,7 +185,7 @@ class Runner(Generic[D]):
             return
         if _is_cancelled():
             return
-        self.show(workflow_id, Progress.WAITING, reason)
+        self.show(workflow_id, Progress.WAITING, reason, details)
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await waker.wait()

@@ -29,6 +29,7 @@ class Step:
     state: Progress = Progress.RUNNING
     ended: float | None = None
     note: str = ""  # What it waits for, or what came of it.
+    details: str = ""  # The rest of the note. It may name jobs, pods or users, so only an admin is shown it.
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,8 @@ class Workflow(Generic[D]):
     def state(self) -> Progress:
         return self.outcome or self.step.state
 
-    def with_step_in(self, state: Progress, note: str, now: float) -> "Workflow[D]":
-        step = replace(self.step, state=state, note=note, ended=None if state.is_open else now)
+    def with_step_in(self, state: Progress, note: str, now: float, details: str = "") -> "Workflow[D]":
+        step = replace(self.step, state=state, note=note, details=details, ended=None if state.is_open else now)
         return replace(self, steps=(*self.steps[:-1], step))
 
     def with_end(self, outcome: Progress, reason: str, now: float) -> "Workflow[D]":

@@ -120,7 +120,7 @@ class RepairSite(Site):
 
     @property
     def repairs(self):
-        return views(self.node.definitions)
+        return views(self.node.definitions, with_details=True)
 
     async def reaches(self, state, text="", number=1):
         def has_reached():

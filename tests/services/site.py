@@ -47,6 +47,7 @@ def refused(code, match=None):
 
 class Site:
     scheduler = None
+    checks = None
 
     def __init__(self, folder, preset="workstation"):
         self.admin = rest(TokenCheck.RIGHT, address="127.0.0.1")
@@ -62,7 +63,7 @@ class Site:
         self.engine = Engine(About("node", time.time(), True), Database(self.folder, TABLES), sysfs, 0)
         self.node = self.engine.node
         driver = [*PYTHON, "hostengine.sim.driver", str(self.root), str(self.root)]
-        add_collectors(self.engine, sysfs, driver)
+        add_collectors(self.engine, sysfs, driver, self.checks)
         commands = Commands((*PYTHON, "hostengine.sim.worker", str(self.root)), (*PYTHON, "hostengine.sim.write"))
         self.modules = Modules(self.engine, self.folder / "actions", self.root, commands, self.scheduler)
         self.services = Services(self.engine, self.modules)

@@ -6,6 +6,7 @@ from subprocess import PIPE
 
 import pytest
 
+from hostengine.collectors.checks import CheckSettings
 from hostengine.core.errors import Code
 from hostengine.modules.devices.cards import Cards
 from hostengine.modules.repair import context, publisher, repairs, waiting
@@ -16,8 +17,9 @@ from hostengine.store import StoreError
 from hostengine.workflows import drains, runner
 from hostengine.workflows.runner import End
 from tests.harness import POWER_LIMIT
+from tests.parts.test_checks import folder, install  # noqa: F401
 from tests.services.repair_site import RepairSite
-from tests.services.site import refused
+from tests.services.site import REMOTE, USER, refused, rest
 
 NEEDS_RESET = 48
 NEEDS_REBOOT = 79
@@ -415,3 +417,103 @@ async def test_the_history_is_bounded_and_no_id_is_given_twice(site):
         bounded.start(data, "end")
         await site.until(lambda: not bounded.open)
     assert list(bounded.all) == [3, 4, 5]
+
+
+async def test_only_an_admin_is_told_whose_work_is_in_the_way(site, spawn):
+    async def told(caller):
+        one = await site.services.repairs.get_repair(caller, 1)
+        return str([one, await site.services.repairs.list_repairs(caller)])
+
+    job = spawn([*AS_GRANDCHILD, sys.executable, "-c", JOB, site.root], stdin=PIPE, stdout=PIPE)
+    await asyncio.to_thread(job.stdout.readline)
+    site.scheduler.work = ["payroll/trainer-0"]
+    site.machine.raise_xid(1, NEEDS_RESET)
+    for name in ("payroll", "held by"):
+        await site.reaches("waiting", name)
+        assert name in await told(site.admin)
+        assert name not in await told(rest(address=REMOTE)) + await told(rest(uid=USER))
+        assert name not in str(site.engine.journal.since(0))
+        site.scheduler.work = []
+    await asyncio.to_thread(job.communicate)
+
+
+async def test_a_drain_that_a_boot_has_lost_is_made_again_though_the_breaker_is_open(site):
+    site.configure(diagnostic_level=2)
+    site.machine.raise_xid(1, NEEDS_REBOOT)
+    await site.reaches("waiting", "asked to reboot")
+    site.scheduler.failing = {"state"}
+    site.scheduler.by = DrainedBy.NOBODY
+    site.scheduler.ahead = ["n0"]
+    site.scheduler.work = ["job 9"]
+    await site.kill(reboots=True)
+    site.scheduler.failing = set()
+    await site.until(lambda: site.scheduler.by is DrainedBy.ENGINE or site.repairs[0]["needs_person"])
+    assert site.scheduler.changes == ["drain", "reboot", "drain"]
+
+
+@pytest.mark.parametrize("is_drained", [True, False])
+async def test_a_maintenance_puts_off_a_reboot_that_was_asked_for(site, is_drained):
+    async def stays(*_):
+        return False
+
+    site.machine.raise_xid(1, NEEDS_REBOOT)
+    await site.reaches("waiting", "asked to reboot")
+    await (site.modules.drains.hold("maintenance", "an upgrade") if is_drained else site.modules.latch.detach(0, stays))
+    await site.looks_again()
+    assert not site.scheduler.wants_reboot
+    await (site.modules.drains.release("maintenance") if is_drained else site.modules.latch.attach(0, stays))
+    await site.until(lambda: site.scheduler.wants_reboot)
+
+
+@pytest.mark.parametrize("reason", ["repair 1: GPU 1: XID 48", "maintenance"])
+async def test_a_drain_that_was_never_stored_ends_with_a_test(site, reason):
+    site.scheduler.by = DrainedBy.ENGINE
+    site.scheduler.reason = reason
+    site.scheduler.failing = {"state"}
+    await site.kill()
+    site.scheduler.failing = set()
+    repair = await site.reaches("done", "has passed")
+    assert reason in repair["summary"]
+    assert site.scheduler.changes == ["resume"]
+
+
+@pytest.mark.parametrize(
+    ("by", "reason"),
+    [
+        (DrainedBy.OTHER, "repair 1: fans"),
+        (DrainedBy.ENGINE, "health check: health is unknown"),
+        (DrainedBy.ENGINE, "repair 1 has failed: GPU 1"),
+        (DrainedBy.ENGINE, "maintenance failed: it exited with 1"),
+    ],
+)
+async def test_a_drain_of_the_hooks_or_for_a_person_is_not_taken_over(site, by, reason):
+    site.scheduler.by = by
+    site.scheduler.reason = reason
+    site.scheduler.failing = {"state"}
+    await site.kill()
+    await site.until(lambda: site.modules.drains.error)
+    site.scheduler.failing = set()
+    await site.until(lambda: site.modules.drains.error is None)
+    assert site.repairs == []
+
+
+async def test_a_sites_check_drains_and_does_no_more(site, folder):  # noqa: F811
+    (folder / ".full").touch()
+    install(folder, f"[ ! -e {folder}/.full ] || {{ echo scratch is full; exit 2; }}", "scratch")
+    site.checks = CheckSettings(folder, interval_s=1)
+    site.configure(evict_after_s=0)
+    site.scheduler.work = ["job 7"]
+    await site.kill()
+    await site.reaches("waiting", "scratch is full")
+    (folder / ".full").unlink()
+    assert steps(await site.reaches("done")) == ["drain", "wait", "resume"]
+    assert site.scheduler.changes == ["drain", "resume"]
+
+
+async def test_a_warning_that_names_a_reset_is_repaired_only_where_the_site_says_so(site):
+    site.machine.set_value(0, "remap_pending", 1)
+    await site.until(lambda: site.modules.health.incidents)
+    site.engine.refresh()
+    assert site.repairs == []
+    site.configure(repair_warnings=True)
+    assert steps(await site.reaches("done")) == ["drain", "wait", "reset", "wait", "diagnose", "resume"]

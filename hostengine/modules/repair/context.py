@@ -48,9 +48,9 @@ def poll_s(run: RepairRun) -> float:
     return min(max(age_s / POLLS_PER_AGE, FIRST_POLL_S), LAST_POLL_S)
 
 
-def waiting(run: RepairRun, reason: str, hindrance: Hindrance | None = None) -> Wait:
+def waiting(run: RepairRun, reason: str, hindrance: Hindrance | None = None, details: str = "") -> Wait:
     run.update(replace(run.data, hindrance=hindrance))
-    return Wait(reason, poll_s(run))
+    return Wait(reason, poll_s(run), details)
 
 
 def stopping(run: RepairRun, outcome: Progress, reason: str) -> Next:

@@ -65,7 +65,8 @@ async def drain(context: Context, run: RepairRun) -> Next | End:
     if is_well and repair.out_since is None and not repair.is_retry:
         await release(context, run)  # A drain whose answer was lost may have got through.
         return End(Progress.CANCELLED, "the fault has gone, and the node was never taken out")
-    if Hindrance.BREAKER not in repair.approved and (objection := await _first_count(context)):
+    has_passed = repair.is_counted or Hindrance.BREAKER in repair.approved  # As when a boot has lost the drain.
+    if not has_passed and (objection := await _first_count(context)):
         raise waiting(run, objection, Hindrance.BREAKER)
     await hold(context, run, DrainedBy.NOBODY)
     run.update(replace(run.data, out_since=run.data.out_since or time.time(), hindrance=None))

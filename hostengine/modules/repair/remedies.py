@@ -8,7 +8,7 @@ from hostengine.core.remedy import Remedy
 from hostengine.modules.repair.context import Context, RepairRun, reason_of, stopping, waiting
 from hostengine.modules.repair.decisions import Apply
 from hostengine.modules.repair.settings import Level
-from hostengine.modules.repair.stored import WHOLE_NODE, Attempt, Hindrance, Repair, Stage
+from hostengine.modules.repair.stored import OWNER, WHOLE_NODE, Attempt, Hindrance, Repair, Stage
 from hostengine.modules.repair.waiting import RESUMED, clearance
 from hostengine.schedulers.scheduler import DrainedBy
 from hostengine.workflows.runner import Next, Wait
@@ -50,7 +50,7 @@ async def _apply(context: Context, run: RepairRun, wanted: Apply) -> None:
                 await resets.restart_service(service, REMEDY_S)
     except Refusal as refusal:
         if refusal.code in PASSING:
-            raise waiting(run, str(refusal)) from None
+            raise waiting(run, "the remedy cannot start yet", details=str(refusal)) from None
         raise
 
 
@@ -80,6 +80,11 @@ async def reboot(context: Context, run: RepairRun) -> Next:
         return stopping(run, Progress.CANCELLED, RESUMED)
     if state.drained_by is DrainedBy.OTHER and Hindrance.OPERATOR not in run.data.approved:
         return stopping(run, Progress.CANCELLED, f"someone else has drained the node: {state.reason}")
+    if context.engine.node.definitions.is_driver_detached or drains.reasons.keys() - {OWNER}:
+        with drains.asking():  # kured may come hours after the request, in the middle of a driver's upgrade.
+            await drains.scheduler.cancel_reboot()
+        run.update(replace(run.data, is_reboot_asked=False))
+        raise waiting(run, "the reboot is put off while a maintenance is under way, or the driver is detached")
     if not run.data.is_reboot_asked:
         if state.work or state.other_work:
             raise waiting(run, "running work has yet to end")

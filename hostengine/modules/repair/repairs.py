@@ -11,7 +11,17 @@ from hostengine.core.errors import Code, Refusal
 from hostengine.core.module import Module
 from hostengine.core.notices import WARNING_KINDS, Notice
 from hostengine.engine import Engine
-from hostengine.modules.repair import context, decisions, draining, history, remedies, report, returning, waiting
+from hostengine.modules.repair import (
+    context,
+    decisions,
+    draining,
+    history,
+    leftovers,
+    remedies,
+    report,
+    returning,
+    waiting,
+)
 from hostengine.modules.repair.context import Context, RepairRun
 from hostengine.modules.repair.dry_run import rehearse
 from hostengine.modules.repair.faults import causes, is_covered
@@ -60,6 +70,7 @@ class Repairs(Module):
         self._decision: object = None
         self._is_watching = False
         self._has_begun = False
+        self._has_looked = False  # For a drain that an earlier engine has left.
 
     def configure(self, level: Level, settings: RepairSettings) -> None:
         """Nothing is done before the first call."""
@@ -69,6 +80,7 @@ class Repairs(Module):
             self._has_begun = True
             self._take_up()
         self._runner.wake()
+        self._engine.step_soon()
 
     @property
     def level(self) -> Level:
@@ -176,6 +188,7 @@ class Repairs(Module):
         faults: Sequence[Fault],
         ended: Workflow[Repair] | None = None,
         approved: frozenset[Hindrance] = frozenset(),
+        is_leftover: bool = False,
     ) -> int:
         """It takes over what the one that has `ended` keeps out, and so must test that too."""
         settings = self._context.settings
@@ -188,7 +201,7 @@ class Repairs(Module):
         repair = Repair(
             is_dry_run,
             _merged(ended.data.faults if ended else (), faults),
-            is_retry=ended is not None,
+            is_retry=ended is not None or is_leftover,
             is_over_limit=decisions.is_over_limit(self._runner.all.values(), is_dry_run, settings, time.time()),
             approved=approved,
             cards=cards,
@@ -260,10 +273,10 @@ class Repairs(Module):
             return False
         if current:
             return self.level is not Level.DRY_RUN
-        return bool(self._drains.error) and self.level.includes(Level.DRAIN)
+        return (bool(self._drains.error) or not self._has_looked) and self.level.includes(Level.DRAIN)
 
     async def _watch(self) -> None:
-        """Notices when an operator resumes the node, and when the scheduler answers again."""
+        """Notices a drain that was left behind, an operator who resumes the node, and a scheduler that is back."""
         try:
             while self._needs_watching():
                 with suppress(Wait):
@@ -273,10 +286,16 @@ class Repairs(Module):
             self._is_watching = False
 
     async def _look(self, ended: Workflow[Repair] | None) -> None:
+        was_held = bool(self._drains.reasons)
         state = await self._drains.state()
-        if not ended or ended is not self.current:
+        is_first = not self._has_looked
+        self._has_looked = True
+        if ended is not self.current:
             return
-        if self.holds_node:
+        if not ended:
+            if is_first and not (was_held or self._drains.reasons) and (fault := leftovers.fault_of(state)):
+                self._start([fault, *self._faults()], is_leftover=True)
+        elif self.holds_node:
             if state.drained_by is DrainedBy.NOBODY:
                 await self._let_go(ended, "no longer keeps the node out, as someone else has resumed it")
         else:  # A boot may have undone it.

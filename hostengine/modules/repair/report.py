@@ -13,26 +13,26 @@ from hostengine.modules.repair.stored import REPAIRS, Fault, Repair
 from hostengine.workflows.stored import Progress, Step, Workflow
 
 
-def views(definitions: Definitions) -> list[types.Repair]:
+def views(definitions: Definitions, with_details: bool) -> list[types.Repair]:
     holder = history.current(definitions) if history.holds_node(definitions) else None
-    return [_view(each, holds_node=each is holder) for each in definitions.rows(REPAIRS).values()]
+    return [_view(each, each is holder, with_details) for each in definitions.rows(REPAIRS).values()]
 
 
-def find(definitions: Definitions, number: int) -> types.Repair:
-    for view in views(definitions):
+def find(definitions: Definitions, number: int, with_details: bool) -> types.Repair:
+    for view in views(definitions, with_details):
         if view["id"] == number:
             return view
     raise Refusal(Code.UNKNOWN_REPAIR, f"there is no repair {number}: `dcgmi_py repair` lists them")
 
 
-def _view(workflow: Workflow[Repair], holds_node: bool) -> types.Repair:
+def _view(workflow: Workflow[Repair], holds_node: bool, with_details: bool) -> types.Repair:
     repair = workflow.data
     return types.Repair(
         id=workflow.id,
         state=cast(Any, workflow.state.value),
         dry_run=repair.is_dry_run,
         summary=summary(repair.faults),
-        reason=workflow.step.note,
+        reason=_note(workflow.step, with_details),
         needs_person=cast(Any, repair.hindrance.value) if repair.hindrance and workflow.is_open else None,
         holds_node=holds_node,
         isolated_gpus=[card.bus_id for card in repair.cards],
@@ -40,7 +40,7 @@ def _view(workflow: Workflow[Repair], holds_node: bool) -> types.Repair:
         started=workflow.started,
         ended=workflow.ended,
         incidents=[_incident(fault) for fault in repair.faults],
-        steps=[_step(step) for step in workflow.steps],
+        steps=[_step(step, with_details) for step in workflow.steps],
     )
 
 
@@ -49,9 +49,14 @@ def _incident(fault: Fault) -> types.RepairIncident:
     return types.RepairIncident(id=fault.id, rule=fault.rule, remedy=remedy, message=fault.message)
 
 
-def _step(step: Step) -> types.RepairStep:
+def _note(step: Step, with_details: bool) -> str:
+    return f"{step.note}: {step.details}" if with_details and step.details else step.note
+
+
+def _step(step: Step, with_details: bool) -> types.RepairStep:
     state = cast(Any, step.state.value)
-    return types.RepairStep(name=str(step.name), state=state, note=step.note, started=step.started, ended=step.ended)
+    note = _note(step, with_details)
+    return types.RepairStep(name=str(step.name), state=state, note=note, started=step.started, ended=step.ended)
 
 
 def notices(before: Workflow[Repair] | None, after: Workflow[Repair]) -> Iterator[Notice]:

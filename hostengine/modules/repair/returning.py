@@ -27,7 +27,7 @@ async def diagnose(context: Context, run: RepairRun) -> Next:
         number = (await context.peers.start_diagnostic(wanted.level, _gpus(context, run)))["id"]
     except Refusal as refusal:
         if refusal.code in (*PASSING, Code.LIMIT, Code.DETACHED):
-            raise waiting(run, str(refusal)) from None
+            raise waiting(run, "the diagnostic cannot start yet", details=str(refusal)) from None
         return stopping(run, Progress.FAILED, f"the diagnostic could not start: {refusal}")
     run.update(replace(run.data, diagnostic=number, tests=run.data.tests + 1))
     run.proceed()

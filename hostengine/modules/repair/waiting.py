@@ -109,7 +109,7 @@ async def _let_work_end(context: Context, run: RepairRun, decision: decisions.De
                 refused += await context.drains.scheduler.evict_others()
     if work:
         more = f". This cannot be evicted now: {_listed(refused)}" if refused else ""
-        raise waiting(run, f"running work has yet to end: {_listed(work)}{more}")
+        raise waiting(run, "running work has yet to end", details=f"{_listed(work)}{more}")
 
 
 async def _takes_whole_node(context: Context, decision: Apply) -> bool:
