@@ -88,6 +88,7 @@ def test_a_dead_fabric_manager_is_started_and_a_failed_switch_is_reset(slurm_clu
     until(cluster.state, {"IDLE"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("xid", "remedy"), [(48, "reset"), (79, "reboot")])
 def test_a_repair_ends_rightly_though_killed_at_every_step(slurm_cluster, prepare, tmp_path, xid, remedy):  # noqa: F811
     cluster = slurm_cluster()
