@@ -11,7 +11,7 @@ PREFIX = "health check: "
 RECOUNT_AFTER_S = 1.1  # Slurm stamps a drain in whole seconds, so until then another node can still come first.
 
 
-def drain(settings: Settings, objection: str, is_breaker_open: bool) -> bool:
+def drain(settings: Settings, objection: str, is_breaker_open: bool, obeys_breaker: bool) -> bool:
     """Returns whether the node is out of service now. The breaker may be open by the engine's count, or by ours."""
     text = plain(PREFIX + objection)
     node = _read_own(settings)
@@ -20,9 +20,11 @@ def drain(settings: Settings, objection: str, is_breaker_open: bool) -> bool:
         _update(settings, "state=drain", f"reason={earlier._replace(text=text)}")
     if is_out(node):
         return True
-    if is_breaker_open or not _may_be_out(settings):
+    if obeys_breaker and (is_breaker_open or not _may_be_out(settings)):
         return False
     _update(settings, "state=drain", f"reason={Reason(text)}")
+    if not obeys_breaker:
+        return True
     # Nodes with one cause drain at the same moment, so each counts again.
     time.sleep(RECOUNT_AFTER_S)
     return _may_be_out(settings) or not resume(settings)

@@ -4,10 +4,17 @@ import errno
 import fcntl
 import os
 import stat
+import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 MAX_LINKS = 40
+
+# From linux/posix_acl.h and posix_acl_xattr.h.
+ACL_VERSION = 2
+ACL_USER_OBJ, ACL_USER, ACL_GROUP_OBJ, ACL_MASK, ACL_OTHER = 0x01, 0x02, 0x04, 0x10, 0x20
+ACL_READ = 4
+NO_ID = 2**32 - 1
 
 
 def add_label(folder: str, job: str, uuids: Iterable[str]) -> None:
@@ -27,8 +34,38 @@ def remove_label(folder: str, job: str) -> None:
                 _write_jobs(opened, name, [other for other in jobs if other != job])
 
 
+def labelled_jobs(folder: str) -> set[str]:
+    if not os.path.isdir(folder):
+        return set()
+    with _locked(folder) as opened:
+        return {job for name in os.listdir(opened) if name.startswith("GPU-") for job in _jobs_in(opened, name)}
+
+
+def note_record(reports: str, node: str, job: str) -> None:
+    """Unlike the label, this outlasts a boot."""
+    with _opened(reports, 0o711), _opened(_records(reports, node), 0o700) as opened:
+        _replace(opened, job, "", 0o600)
+
+
+def noted_records(reports: str, node: str) -> set[str]:
+    if not os.path.isdir(_records(reports, node)):
+        return set()
+    with _opened(_records(reports, node), 0o700) as opened:
+        return {name for name in os.listdir(opened) if not name.startswith(".")}
+
+
+def forget_record(reports: str, node: str, job: str) -> None:
+    with _opened(_records(reports, node), 0o700) as opened, suppress(FileNotFoundError):
+        os.unlink(job, dir_fd=opened)
+
+
+def _records(reports: str, node: str) -> str:
+    """Nodes may share the reports' folder."""
+    return os.path.join(reports, f".recorded-{node}")
+
+
 def write_report(folder: str, job: str, text: str, uid: int | None) -> None:
-    """Only this user and root can read it."""
+    """Only this user and root can read it. It stays root's, since an owner could make it writable."""
     with _opened(folder, 0o711) as opened:
         if stat.S_IMODE(os.fstat(opened).st_mode) == 0o700:  # As earlier epilogs made it.
             os.fchmod(opened, 0o711)
@@ -81,10 +118,21 @@ def _replace(folder: int, name: str, text: str, mode: int, uid: int | None = Non
             os.fchmod(file, mode)
             os.rename(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
             if uid is not None:  # Last, so that a file server which refuses it still keeps the file for root.
-                os.fchown(file, uid, -1)
+                os.setxattr(file, "system.posix_acl_access", _readable_by(uid))
     finally:
         with suppress(FileNotFoundError):
             os.unlink(temporary, dir_fd=folder)
+
+
+def _readable_by(uid: int) -> bytes:
+    entries = [
+        (ACL_USER_OBJ, ACL_READ, NO_ID),
+        (ACL_USER, ACL_READ, uid),
+        (ACL_GROUP_OBJ, 0, NO_ID),
+        (ACL_MASK, ACL_READ, NO_ID),
+        (ACL_OTHER, 0, NO_ID),
+    ]
+    return struct.pack("<I", ACL_VERSION) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from dcgmi_py.slurm.settings import Settings
 from dcgmi_py.slurm.verdict import Verdict, on_job, on_node
 
 REVOKE_S = 1  # For a requeue to reach slurmd, which would otherwise start the job as soon as the prolog ends.
+UNTESTED = "the node has yet to pass its test after a repair's reboot"
 
 
 class Hooks:
@@ -26,7 +27,13 @@ class Hooks:
     def prolog(self) -> bool:
         """Returns whether Slurm may go on. If not, it drains the node unless that is done already."""
         verdict = on_job(self._client, self._settings)
+        self._drop_stale_records(verdict)
         objection = verdict.objection(self._settings.is_strict)
+        if verdict.awaits_test:  # Slurm can lose the drain in a slow boot.
+            self._log(f"is refused: {UNTESTED}")
+            self._drain(UNTESTED, verdict, obeys_breaker=False)
+            self._requeue()
+            return False
         if objection is None:
             if verdict.unchecked:
                 self._log(f"starts with no check of health: {verdict.unchecked}")
@@ -44,8 +51,6 @@ class Hooks:
         return True
 
     def epilog(self) -> None:
-        with self._logging("its labels stay"):
-            files.remove_label(self._settings.job_files, self._job)
         try:
             if os.environ.get("SLURM_JOB_GPUS"):
                 self._end_record()
@@ -54,12 +59,17 @@ class Hooks:
             self._log(f"has no report: {verdict.unchecked}")
         else:
             verdict = on_node(self._client, self._settings)
+        finally:  # Only now, or another hook would take the record for a stale one.
+            with self._logging("its labels stay"):
+                files.remove_label(self._settings.job_files, self._job)
         self._drain_if_sick(verdict)
+        self._drop_stale_records(verdict)
 
     def check(self) -> bool:
         """Returns whether the node is known to have no failure."""
         verdict = on_node(self._client, self._settings)
         self._drain_if_sick(verdict)
+        self._drop_stale_records(verdict)
         if verdict.failures or verdict.unchecked:
             return False
         if not verdict.is_held:
@@ -79,10 +89,10 @@ class Hooks:
             self._log(f"the node is not fit for jobs: {objection}")
             self._drain(objection, verdict)
 
-    def _drain(self, objection: str, verdict: Verdict) -> bool:
+    def _drain(self, objection: str, verdict: Verdict, obeys_breaker: bool = True) -> bool:
         """Returns False if the breaker keeps the node in service."""
         with self._logging("cannot drain the node"):
-            if not drains.drain(self._settings, objection, verdict.waits_for_breaker):
+            if not drains.drain(self._settings, objection, verdict.waits_for_breaker, obeys_breaker):
                 self._log("the breaker is open, so the node is not drained")
                 return False
         return True
@@ -116,6 +126,22 @@ class Hooks:
             self._client.start_job(self._job, gpus=uuids, user=self._uid)
         with self._logging("has no labels"):
             files.add_label(self._settings.job_files, self._job, uuids)
+            files.note_record(self._settings.reports, self._settings.node, self._job)
+
+    def _drop_stale_records(self, verdict: Verdict) -> None:
+        """Of jobs that ended while the engine or the node was down. They have run on into other users' jobs."""
+        if not verdict.engine_answers:
+            return
+        settings = self._settings
+        with self._logging("cannot look for the records of ended jobs"):
+            ended = files.noted_records(settings.reports, settings.node) - files.labelled_jobs(settings.job_files)
+            running = {job["id"] for job in self._client.jobs() if job["end"] is None} if ended else set()
+            for job in ended:
+                if job in running:
+                    with suppress(Refused):  # Another hook has been quicker.
+                        self._client.delete_job(job)
+                    self._log(f"the record of job {job} is removed, as the engine was not told of its end")
+                files.forget_record(settings.reports, settings.node, job)
 
     def _end_record(self) -> None:
         try:

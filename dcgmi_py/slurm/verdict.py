@@ -12,9 +12,11 @@ from dcgmi_py.slurm.settings import Settings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from dcgmi_py.types import Gpu, Health, Incident
+    from dcgmi_py.types import Gpu, Health, Incident, Repair
 
     FindGpus = Callable[[Client, Settings, list[Gpu]], list[Gpu]]
+
+BLIND = "host_unreadable"  # This failure is about the engine's view, and not about the node.
 
 
 class Verdict:
@@ -25,6 +27,7 @@ class Verdict:
         self.why_no_gpus: str | None = None
         self.is_under_repair = False
         self.is_held = False  # By a repair, which may also be one that has failed.
+        self.awaits_test = False  # A repair has had the node rebooted, and is not over.
         self.waits_for_breaker = False  # A repair does.
         self.engine_answers = True
 
@@ -68,6 +71,7 @@ def _judge(client: Client, settings: Settings, find_gpus: FindGpus, needs_gpus: 
         known = client.gpus()
         health = client.node_health()
         verdict.failures = _failures_in(health)
+        verdict.unchecked = next((each["message"] for each in health["incidents"] if each["rule"] == BLIND), None)
         if driver["state"] != "attached":
             if known or client.slots():  # A node that has no GPU needs no driver.
                 verdict.unchecked = f"the driver is {driver['state']}: {driver['reason']}"
@@ -80,6 +84,7 @@ def _judge(client: Client, settings: Settings, find_gpus: FindGpus, needs_gpus: 
         repairs = [repair for repair in client.repairs() if not repair["dry_run"]]
         verdict.is_under_repair = any(repair["state"] in ("waiting", "running") for repair in repairs)
         verdict.is_held = verdict.is_under_repair or any(repair["holds_node"] for repair in repairs)
+        verdict.awaits_test = any(map(_awaits_test, repairs))
         verdict.waits_for_breaker = any(repair["needs_person"] == "breaker" for repair in repairs)
     except ClientError as error:
         verdict.lose_engine(error)
@@ -87,7 +92,13 @@ def _judge(client: Client, settings: Settings, find_gpus: FindGpus, needs_gpus: 
 
 
 def _failures_in(health: Health) -> list[Incident]:
-    return [each for each in health["incidents"] if each["severity"] == "failure" and not each["injected"]]
+    real = (each for each in health["incidents"] if not each["injected"] and each["rule"] != BLIND)
+    return [each for each in real if each["severity"] == "failure"]
+
+
+def _awaits_test(repair: Repair) -> bool:
+    has_reboot = any(step["name"] == "reboot" and step["state"] != "cancelled" for step in repair["steps"])
+    return has_reboot and repair["holds_node"] and repair["ended"] is None
 
 
 def _check_unwatched(client: Client, known: list[Gpu], health: Health, verdict: Verdict) -> None:

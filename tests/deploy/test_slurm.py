@@ -1,6 +1,7 @@
 """The hooks' verdicts on the simulator, beside scripts that stand for Slurm. tests/schedulers has the real one."""
 
 import shlex
+import shutil
 import signal
 
 import pytest
@@ -79,6 +80,26 @@ def test_a_job_from_prolog_to_epilog(node, hooks):
     assert (hooks.reports / "7.txt").read_text().count("Energy Consumed") == 2
     assert hooks.log == ""
     assert "PrologFlags=Alloc" in hooks("epilog", 10)
+
+
+def test_the_record_of_a_job_whose_end_the_engine_has_missed_is_removed(node, hooks):
+    def running():
+        return {job["id"] for job in node.client.jobs() if job["end"] is None}
+
+    node.client.start_job("9")
+    hooks("prolog", 7, "0")
+    hooks("prolog", 8, "1")
+    node.stop()
+    hooks("epilog", 7)
+    until(node.start().reporting, [0, 1, 2])
+    assert running() == {"7", "8", "9"}
+    hooks("healthcheck")
+    assert running() == {"8", "9"}
+    shutil.rmtree(hooks.job_files)  # As a crash of the node does, after which no epilog runs.
+    hooks("prolog", 10, "0")
+    assert running() == {"9", "10"}
+    hooks("epilog", 10)
+    assert {job["id"] for job in node.client.jobs()} == {"9", "10"}
 
 
 def test_only_the_gpus_of_the_job_or_of_slurm_count(node, hooks):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.deploy.slurm_hooks import InstalledHooks
-from tests.harness import run, until
+from tests.harness import reboot, run, until
 from tests.schedulers.slurm_cluster import MARKS, slurm_cluster  # noqa: F401
 
 pytestmark = MARKS
@@ -144,10 +144,10 @@ def test_with_the_breaker_open_no_hook_drains_a_node(site):
     assert ("DRAIN" in slurm.state("n1"), "DRAIN" in slurm.state("n2")) == (True, False)
 
 
-def repairing(tmp_path, settings):
+def repairing(tmp_path, settings, level="reset"):
     config = tmp_path / "config.yaml"
     config.write_text(f"repair: {settings}\n")
-    return "--scheduler", "slurm", "--node-name", "n1", "--repair", "reset", "--config", config
+    return "--scheduler", "slurm", "--node-name", "n1", "--repair", level, "--config", config
 
 
 def test_a_repair_takes_the_hooks_drain_over_and_only_it_resumes_the_node(site, tmp_path):
@@ -183,6 +183,33 @@ def test_the_check_does_not_resume_a_node_that_a_repair_holds(site, tmp_path):
     assert "DRAIN" in slurm.state()
 
 
+def test_no_job_starts_on_a_node_whose_drain_was_lost_in_a_repairs_reboot(site, tmp_path):
+    site = site(*repairing(tmp_path, "{settle_s: 600}", "reboot"))
+    slurm, engine = site.slurm, site.engine
+    engine.machine.raise_xid(1, 79)
+    until(lambda: slurm.reboots, seconds=60)
+    engine.kill()
+    reboot(engine.machine)
+    slurm.boot()
+    slurm.update(state="resume")  # As ReturnToService=2 does after a slow boot.
+    until(lambda: "DRAIN" not in slurm.state())
+    engine.start()
+    until(lambda: "DRAIN" in slurm.state())
+    until(engine.reporting, [0, 1, 2])
+    job = {"SLURMD_NODENAME": "n1", "SLURM_JOB_ID": slurm.submit("true")}
+    assert "yet to pass its test" in run([site.hooks.folder / "prolog"], 1, env=job).stderr
+    assert slurm.reason().startswith("hostengine: repair 1")
+
+
+def test_a_drain_that_was_never_stored_ends_with_a_test(site, tmp_path):
+    site = site(*repairing(tmp_path, "{diagnostic_level: 1, settle_s: 0}"))
+    site.engine.stop()
+    site.slurm.update(state="drain", reason="hostengine: repair 1: GPU 0: XID 48 [automatic]")
+    site.engine.start()
+    until(lambda: [repair["state"] for repair in site.engine.client.repairs()], ["done"], seconds=60)
+    assert "DRAIN" not in site.slurm.state()
+
+
 def test_the_prolog_obeys_the_engines_breaker(site, tmp_path):
     site = site(*repairing(tmp_path, "{breaker_percent: 10}"), nodes=2)
     site.hooks.set(BREAKER_PERCENT=100)
@@ -197,7 +224,9 @@ def test_only_its_owner_can_read_a_jobs_report(site):
     site = site()
     job = site.slurm.submit("true", "--gres=gpu:2", f"--uid={DAEMON}", "--chdir=/", "--output=/dev/null")
     report = site.hooks.reports / f"{job}.txt"
-    until(lambda: report.exists() and report.stat().st_uid == DAEMON)
+    until(lambda: report.exists() and os.listxattr(report))
+    assert "not permitted" in run(as_user(DAEMON, "chmod", "u+w", report), exits=1).stderr
+    assert "Permission denied" in run(as_user(DAEMON, "truncate", "--size=0", report), exits=1).stderr
     assert run(as_user(DAEMON, "cat", report)).stdout.count("Energy Consumed") == 2
     assert "Permission denied" in run(as_user(NOBODY, "cat", report), exits=1).stderr
 

@@ -1,0 +1,16 @@
+"""What the Slurm hooks make of the engine's answers."""
+
+from unittest.mock import Mock
+
+from dcgmi_py.slurm.verdict import on_node
+
+
+def test_a_host_that_the_engine_cannot_read_is_unknown_health_and_no_failure():
+    incident = {"rule": "host_unreadable", "severity": "failure", "injected": False, "message": "no sys/"}
+    client = Mock()
+    client.driver.return_value = {"state": "attached"}
+    client.gpus.return_value = client.repairs.return_value = []
+    client.node_health.return_value = {"incidents": [incident], "unchecked": []}
+    verdict = on_node(client, Mock())
+    assert verdict.objection(is_strict=False) is None
+    assert verdict.objection(is_strict=True) == "health is unknown: no sys/"
