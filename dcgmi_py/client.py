@@ -385,11 +385,11 @@ class Client:
     # Repairs.
 
     def repairs(self) -> list[types.Repair]:
-        """Oldest first."""
-        return self._http.request("GET", "/v1/repairs")
+        """Oldest first. The work that one waits for is named only with the token."""
+        return self._http.read_secrets("/v1/repairs")
 
     def repair(self, repair: int) -> types.Repair:
-        return self._http.request("GET", f"/v1/repairs/{_segment(repair)}")
+        return self._http.read_secrets(f"/v1/repairs/{_segment(repair)}")
 
     def approve_repair(self, repair: int) -> types.Repair:
         """Returns the repair that goes on, which is a new one if this one had ended."""
