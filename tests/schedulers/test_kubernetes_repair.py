@@ -1,5 +1,7 @@
 """Whole repairs by the real engine, on simulated GPUs, under the chart's roles and admission policies."""
 
+import subprocess
+
 import pytest
 
 from hostengine.schedulers.kubernetes.node import DRAINED, REASON, TAINT
@@ -110,3 +112,23 @@ def test_one_gpu_is_kept_back_while_the_others_work(cluster, start):
         assert cluster.node("shared")["spec"] == {}
     assert_returns(cluster, engine, "shared")
     assert cluster.get(RULES)["items"] == []
+
+
+def test_a_maintenance_waits_for_the_pod_and_returns_the_node_only_after_a_success(cluster, start, spawn):
+    engine = start("upgrade", "diagnostic_level: 1")
+    cluster.add_pod("last", "upgrade", gpus=1)
+    words = engine.cli_command("maintenance", "--drain", "--", "false")
+    maintenance = spawn(words, env={"DCGMI_TOKEN": engine.token}, stderr=subprocess.PIPE)
+    assert "work/last" in maintenance.stderr.readline()
+    assert (cluster.node("upgrade")["spec"], engine.client.driver()["state"]) == ({"taints": [TAINT]}, "attached")
+    cluster.set_phase("last", "Succeeded")
+    assert maintenance.wait(60) == 1
+    until(lambda: "it exited with 1" in cluster.node("upgrade")["metadata"]["annotations"][REASON])
+
+    engine.cli("maintenance", "--drain", "--", "true")
+    assert cluster.node("upgrade")["spec"] == {}
+
+    cluster.http.patch("/api/v1/nodes/upgrade", json={"spec": {"unschedulable": True}}, headers=MERGE_PATCH)
+    engine.cli("maintenance", "--drain", "--", "true")
+    assert cluster.node("upgrade")["spec"] == {"unschedulable": True}
+    assert engine.events("scheduler_failed") == []
