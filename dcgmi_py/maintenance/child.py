@@ -5,11 +5,12 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from math import inf
 
 from dcgmi_py.exits import not_started
-from dcgmi_py.maintenance import say
+from dcgmi_py.maintenance import say, stand_in
 from dcgmi_py.maintenance.processes import find_marked
 
 LEFTOVERS_S = 300
@@ -24,6 +25,33 @@ def execute(command: list[str], mark: int, signals: list[int]) -> int:
         failure = not_started(command[0], error)
         say(str(failure))
         return failure.exit
+    with _mark_kept_for(process.pid):
+        _await_end(process, signals)
+    code = process.returncode if process.returncode >= 0 else 128 - process.returncode
+    say(f"The command exited with {code}.")
+    was_cut_off = bool(signals) or process.returncode < 0
+    has_all_ended = _await_leftovers(mark, signals, inf if was_cut_off else LEFTOVERS_S)
+    if not has_all_ended:
+        say("Attaching all the same.")
+    return code
+
+
+@contextmanager
+def _mark_kept_for(pid: int) -> Iterator[None]:
+    words = [sys.executable, "-I", "-S", stand_in.__file__, str(pid)]
+    quiet = subprocess.DEVNULL
+    try:
+        keeper = subprocess.Popen(words, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True)
+    except OSError as error:  # The command runs already, so it has to be waited for.
+        say(f"If this process is killed, the engine may not wait for a command under sudo: {error}.")
+        yield
+        return
+    yield
+    keeper.kill()
+    keeper.wait()
+
+
+def _await_end(process: subprocess.Popen[bytes], signals: list[int]) -> None:
     passed_on = 0
     while process.poll() is None:
         for number in signals[passed_on:]:
@@ -34,13 +62,6 @@ def execute(command: list[str], mark: int, signals: list[int]) -> int:
                 process.send_signal(number)
         with suppress(subprocess.TimeoutExpired):
             process.wait(0.2)
-    code = process.returncode if process.returncode >= 0 else 128 - process.returncode
-    say(f"The command exited with {code}.")
-    was_cut_off = bool(signals) or process.returncode < 0
-    has_all_ended = _await_leftovers(mark, signals, inf if was_cut_off else LEFTOVERS_S)
-    if not has_all_ended:
-        say("Attaching all the same.")
-    return code
 
 
 def _await_leftovers(mark: int, signals: list[int], seconds: float) -> bool:

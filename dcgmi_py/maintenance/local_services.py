@@ -13,11 +13,14 @@ PROGRAM_S = 180
 class LocalServices:
     def __init__(self, restart_needs_reset: bool) -> None:
         self._restart_needs_reset = restart_needs_reset
-        self._stopped: list[str] = []
+        self._stopped: set[str] = set()
 
     def stop(self, obstacle: str) -> int:
         say(f"The engine cannot stop the services: {obstacle}.")
         say("This process runs systemctl itself. If it is killed, nothing starts them again.")
+        return self._stop()
+
+    def _stop(self) -> int:
         for service in SERVICES:
             state = _run("systemctl", "--quiet", "is-active", service, is_question=True)
             if state == Exit.SPAWN_FAILED:
@@ -26,7 +29,7 @@ class LocalServices:
                 continue
             if service == FABRIC_MANAGER and (code := _require_idle()):
                 return code
-            self._stopped.append(service)
+            self._stopped.add(service)
             if code := _run("systemctl", "--quiet", "stop", service):
                 return code
         return 0
@@ -34,8 +37,8 @@ class LocalServices:
     def start(self) -> int:
         codes = []
         if FABRIC_MANAGER in self._stopped and self._restart_needs_reset:
-            codes.append(_run("nvidia-smi", "-r"))
-        codes += [_run("systemctl", "--quiet", "start", service) for service in reversed(self._stopped)]
+            codes.append(self._stop() or _run("nvidia-smi", "-r"))  # A driver's package starts them by itself.
+        codes += [_run("systemctl", "--quiet", "start", each) for each in reversed(SERVICES) if each in self._stopped]
         return Exit.GENERIC_ERROR if any(codes) else 0
 
 

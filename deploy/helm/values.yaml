@@ -70,6 +70,7 @@ probes: http # tcp, if the metrics port has TLS or passwords.
 resources:
   requests: {cpu: 100m, memory: 192Mi}
   # A diagnostic runs a CUDA process for each GPU in this container, and the kernel would kill the engine with them.
+  # The number is an estimate, and has not been measured on GPUs.
   limits: {memory: 16Gi}
 
 extraArgs: []

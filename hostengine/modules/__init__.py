@@ -13,6 +13,8 @@ from hostengine.core.entity import Entity
 from hostengine.core.fields import Value
 from hostengine.core.inventory import Gpu
 from hostengine.core.logged_faults import LOGGED_FAULTS
+from hostengine.core.node import Node
+from hostengine.core.remedy import Remedy
 from hostengine.engine import Engine
 from hostengine.modules import devices, health, jobs, policy, repair
 from hostengine.modules.config import TARGETS, Config
@@ -20,6 +22,7 @@ from hostengine.modules.config.settings import PERSISTENCE
 from hostengine.modules.config_warnings import ConfigWarnings
 from hostengine.modules.declared_groups import DeclaredGroups
 from hostengine.modules.devices import Holders, MembershipRestorer, Operations
+from hostengine.modules.devices.resets import Resets
 from hostengine.modules.diagnostics import REPORTS, DiagnosticRequest, Diagnostics
 from hostengine.modules.expiry import DEADLINES, Expiry
 from hostengine.modules.health import Health
@@ -78,7 +81,8 @@ class Modules:
         self.actions = Actions(engine, actions_dir, resetter)
         self.policies = Policies(node, self.actions.enqueue, self.health)
         health_failure = partial(_health_failure, engine, self.health)
-        self.maintenances = Maintenances(engine, Peers(self.latch, self.resets, self.drains, health_failure))
+        obstacle = partial(_maintenance_obstacle, node, self.resets)
+        self.maintenances = Maintenances(engine, Peers(self.latch, self.resets, self.drains, health_failure, obstacle))
         self.jobs = Jobs(engine, self.health.worst_by_system)
         self.fitness = Fitness((*examiner.fields, PERSISTENCE), self._faults)
         node.modules += [DeclaredGroups(node), ConfigWarnings(node, time.monotonic())]
@@ -108,6 +112,14 @@ class Modules:
         if gpu.binding.bus_id in self.operations.slots_in_reset() or self.config.awaits_target(gpu):
             faults.append("its reset or maintenance is not over")
         return faults
+
+
+def _maintenance_obstacle(node: Node, resets: Resets) -> str | None:
+    for each in node.definitions.rows(repair.REPAIRS).values():
+        reboot = each.data.reboot
+        if each.is_open and each.step.name == Remedy.REBOOT and reboot and reboot.boot_id == node.boot_id:
+            return f"repair {each.id} is about to reboot the node"
+    return f"{resets.under_way} is under way" if resets.under_way else None
 
 
 async def _health_failure(engine: Engine, module: Health) -> str | None:

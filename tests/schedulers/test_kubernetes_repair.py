@@ -43,6 +43,16 @@ def waits_for(engine, text):
     until(lambda: any(text in (repair["reason"] or "") for repair in engine.client.repairs()))
 
 
+def maintenance_note(engine):
+    """Why a maintenance would wait."""
+    number = engine.client.begin_maintenance(2**40)["id"]
+    until(lambda: engine.client.maintenance(number)["state"], "waiting")
+    note = engine.client.maintenance(number)["note"]
+    engine.client.release_maintenance(number)
+    until(lambda: engine.client.maintenance(number)["phase"], "over")
+    return note
+
+
 def assert_returns(cluster, engine, name):
     until(lambda: engine.client.repairs()[0]["ended"], seconds=120)
     (repair,) = engine.client.repairs()
@@ -90,6 +100,7 @@ def test_the_node_stays_out_through_a_reboot_by_kured(cluster, start):
     assert not sentinel.exists()
     cluster.delete("/api/v1/namespaces/work/pods/service")
     until(sentinel.exists)
+    assert "about to reboot" in maintenance_note(engine)
     engine.kill()
     reboot(engine.machine)
     assert kured_sets(None) == {"taints": [TAINT]}

@@ -1,10 +1,15 @@
 """Restarting the driver's daemons, stopping them for a maintenance, and pausing the GPU Operator's pods."""
 
+import asyncio
+import shutil
+from contextlib import contextmanager
+
 import pytest
 
 from hostengine.core.entity import Entity
 from hostengine.core.errors import Code
-from hostengine.modules.devices.stored import PODS_PAUSED
+from hostengine.modules.devices.stored import FABRIC_LACKS_RESET, PODS_PAUSED
+from hostengine.modules.health import node_report
 from hostengine.schedulers.scheduler import SchedulerError
 from hostengine.sim.daemons import SimulatedDaemons
 from tests.services.site import Site, refused
@@ -48,6 +53,19 @@ def on(preset, mode="systemd"):
 def commands(site):
     lines = (site.root / "commands.log").read_text().splitlines()
     return [line for line in lines if "is-active" not in line and " -pm " not in line]
+
+
+@contextmanager
+def listed_job(site):
+    """The census leaves out this process, which is the engine."""
+    folder = site.root / "proc/4194380"
+    (folder / "fd").mkdir(parents=True)
+    (folder / "fd/3").symlink_to(site.root.resolve() / site.machine.world.cards[0].node)
+    status = "State:\tS (sleeping)\nPPid:\t1\nUid:\t1000\t1000\t1000\t1000"
+    for name, text in {"comm": "train", "status": status, "cgroup": "0::/", "maps": ""}.items():
+        (folder / name).write_text(text)
+    yield
+    shutil.rmtree(folder)
 
 
 async def stays():
@@ -105,3 +123,73 @@ async def test_the_device_plugin_makes_way_and_is_remembered_until_it_is_back(si
     await site.restart_as_if_killed()
     await site.until(lambda: not site.node.definitions.value(PODS_PAUSED))
     assert "device-plugin" in site.daemons.running
+
+
+@on("h100")
+@pytest.mark.parametrize("has_job", [False, True])
+async def test_fabric_manager_that_an_installer_has_started_still_gets_its_reset(site, has_job):
+    resets = site.modules.resets
+    await site.modules.latch.detach(0, stays)
+    await resets.stop_daemons(60)
+    site.daemons.start("fabric-manager")
+    before = len(commands(site))
+    if has_job:
+        with listed_job(site), refused(Code.OPERATION_FAILED, "without a reset"):
+            await resets.start_daemons(60)
+        assert STOP not in commands(site)[before:]
+    else:
+        await resets.start_daemons(60)
+        assert [line for line in commands(site)[before:] if "persistenced" not in line] == [
+            STOP,
+            "nvidia-smi -r",
+            START,
+        ]
+    assert site.node.definitions.value(FABRIC_LACKS_RESET) == has_job
+
+
+@on("h100")
+@pytest.mark.parametrize("guests", ["vfio-pci", "vgpu-manager"])
+async def test_fabric_manager_is_not_stopped_for_a_maintenance_under_virtual_machines(site, guests):
+    await site.modules.latch.detach(0, stays)
+    if guests == "vfio-pci":
+        site.daemons.set_mode("aside")
+        site.machine.unbind(2, 5)
+        site.machine.bind(2, guests)
+        await site.engine.rescan()
+    else:
+        site.daemons.start(guests)
+    with refused(Code.IN_USE, "virtual machines"):  # With another code, the client would stop it.
+        await site.modules.resets.stop_daemons(60)
+    assert "fabric-manager" in site.daemons.running
+
+
+@on("h100", "operator")
+async def test_a_maintenance_leaves_the_operators_daemons_running(site):
+    await site.modules.latch.detach(0, stays)
+    assert await site.modules.resets.stop_daemons(60) == []
+    assert await site.modules.resets.start_daemons(60) == []
+    assert not (site.root / "commands.log").exists()
+
+
+@on("h100")
+async def test_fabric_manager_is_not_stopped_under_a_job_that_starts_as_the_reset_begins(site):
+    reset = asyncio.create_task(site.modules.resets.reset([], 60, whole_node=True))
+    while not site.modules.operations.slots_in_reset():
+        await asyncio.sleep(0)
+    with listed_job(site), refused(Code.OPERATION_FAILED, "a job has started"):
+        await reset
+    assert STOP not in commands(site)
+    assert not site.node.definitions.value(FABRIC_LACKS_RESET)
+
+
+@on("h100")
+async def test_no_verdict_counts_as_checked_during_a_reset(site):
+    def held():
+        unchecked = node_report(site.node, site.modules.health)["unchecked"]
+        return {each["gpu"] for each in unchecked if each["reason"] == "in_reset"}
+
+    reset = asyncio.create_task(site.modules.resets.reset([GPU], 60))
+    await site.until(lambda: site.node.supervisor.is_suspended)
+    assert held() == {0, 1, 2}
+    await reset
+    assert held() == set()

@@ -209,3 +209,11 @@ async def test_an_operators_resume_ends_every_failed_maintenance(site, operator)
     site.modules.maintenances.wake()
     await site.until(lambda: not site.modules.drains.reasons)
     assert site.scheduler.now.drained_by is DrainedBy.NOBODY
+
+
+async def test_the_detach_waits_for_a_reset_that_is_under_way(site, operator):
+    with site.modules.operations._cards.operation("the reset of all GPUs", 60):
+        await operator.begin()
+        await site.until(lambda: operator.view["state"] == "waiting")
+        assert (operator.view["note"], operator.is_detached) == ("the reset of all GPUs is under way", False)
+    await operator.until("phase", "ready")

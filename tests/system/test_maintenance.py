@@ -172,6 +172,17 @@ def test_where_the_engine_has_no_systemctl_the_client_keeps_the_same_order(board
     engine.machine.set_value(1, "fabric_state", 4)
     assert "GPU 1's registration" in run(words, exits=253, env=environment | {"OFF": "nvidia-fabricmanager"}).stderr
     assert log.read_text().replace("nvidia-", "").splitlines() == [
-        *("stop fabricmanager", "stop persistenced", "work", "reset", "start persistenced", "start fabricmanager"),
+        *("stop fabricmanager", "stop persistenced", "work"),
+        *("stop fabricmanager", "stop persistenced"),  # By this systemctl, the command has started them.
+        *("reset", "start persistenced", "start fabricmanager"),
         *("stop persistenced", "work", "start persistenced"),
     ]
+
+
+def test_after_a_kill_the_attach_waits_for_a_command_that_resets_its_limits_as_sudo_does(engine, spawn):
+    maintenance = start(engine, spawn, "exec prlimit --locks=unlimited: sh -c 'echo; exec cat'")
+    maintenance.kill()
+    until(lambda: engine.client.maintenance(1)["note"] != "its command runs")
+    assert ("these still run" in engine.client.maintenance(1)["note"], driver(engine)) == (True, "detached")
+    maintenance.stdin.close()
+    until(lambda: driver(engine), "attached")

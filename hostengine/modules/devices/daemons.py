@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 
 from hostengine.core.errors import Code, Refusal
 from hostengine.core.node import Node
 from hostengine.core.notices import Notice
-from hostengine.hotplug.daemons import DAEMONS, PERSISTENCED
+from hostengine.hotplug.daemons import DAEMONS, MANAGER, PERSISTENCED
 from hostengine.modules.devices.stored import PODS_PAUSED, RESETS, STOPPED, Stopped
 from hostengine.modules.devices.tools import NVIDIA_SMI, SYSTEMCTL, Tools
 from hostengine.schedulers.scheduler import Scheduler, SchedulerError
@@ -36,6 +37,8 @@ class Daemons:
         for name in reversed(_in_order(stopped.services)):
             await self._tools.run(SYSTEMCTL, "stop", _unit(name), deadline=deadline)
             self._announce("daemon_stopped", name, "is stopped")
+            if name == MANAGER.name:
+                self._node.amend(lambda old: old.with_value(STOPPED, replace(self.stopped, has_manager_stopped=True)))
         if PERSISTENCED.name not in stopped.services:
             await self._set_persistence(stopped.persistent - self._awaited_cards(), "0", deadline)
 

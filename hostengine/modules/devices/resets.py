@@ -16,7 +16,7 @@ from hostengine.core.errors import Code, Refusal
 from hostengine.core.node import Node
 from hostengine.core.restoring import RESTORE_S, Restorer
 from hostengine.engine import Engine
-from hostengine.hotplug.daemons import DAEMONS, MANAGER, SUBNET_MANAGER, RunBy
+from hostengine.hotplug.daemons import DAEMONS, MANAGER, SUBNET_MANAGER, VGPU_MANAGER, RunBy
 from hostengine.hotplug.holders import Census
 from hostengine.modules.devices import verify
 from hostengine.modules.devices.cards import Cards, sysfs_obstacle
@@ -24,7 +24,7 @@ from hostengine.modules.devices.daemons import START_S, Daemons
 from hostengine.modules.devices.holders import Holders
 from hostengine.modules.devices.memberships import end_reset
 from hostengine.modules.devices.plan import VGPU_GUEST, Method, ResetPlan, Situation, Switches, plan_reset, stops_of
-from hostengine.modules.devices.situation import VIRTUAL_MODE, find_switches, observe
+from hostengine.modules.devices.situation import VIRTUAL_MODE, find_switches, has_guests, observe
 from hostengine.modules.devices.stored import FABRIC_LACKS_RESET, PODS_PAUSED, RESETS, STOPPED, Reset, Stopped
 from hostengine.modules.devices.tools import NVIDIA_SMI, Tools
 from hostengine.schedulers.scheduler import Scheduler
@@ -54,6 +54,11 @@ class Resets:
     def obstacle(self) -> str | None:
         """Why no reset can work. A read-only sysfs is how a site forbids them, also by nvidia-smi. This can block."""
         return sysfs_obstacle(self._engine.root)
+
+    @property
+    def under_way(self) -> str | None:
+        """The operation on the GPUs or the daemons, as messages name it."""
+        return self._cards.current
 
     async def plan(self, bus_ids: Collection[str], whole_node: bool = False) -> ResetPlan:
         """What a reset would take. This changes nothing, and does not look for jobs."""
@@ -118,12 +123,14 @@ class Resets:
         with self._cards.operation("the stop of the driver's daemons", timeout_s):
             if not self._node.definitions.is_driver_detached:
                 raise Refusal(Code.CONFLICT, "the daemons are stopped only while the driver is detached")
+            await self._require_no_guests()
             situation = await self._observe()
             if blind_spot := situation.census.blind_spot:
                 raise Refusal(Code.NO_PERMISSION, f"the daemons cannot be found, as {blind_spot}")
             running = situation.census.daemons
-            services = {name: by for name, by in running.items() if by is not RunBy.POD and name != SUBNET_MANAGER.name}
-            persistent = [bus_id for bus_id, card in situation.cards.items() if card.is_persistent]
+            on_host = {name: by for name, by in running.items() if by not in (RunBy.POD, RunBy.DRIVER_CONTAINER)}
+            services = {name: by for name, by in on_host.items() if name != SUBNET_MANAGER.name}
+            persistent = [bus_id for bus_id, card in situation.cards.items() if card.is_persistent and services]
             stops = replace(stops_of(services, persistent, situation.switches), lasts_for_detach=True)
             await self._daemons.require_systemd(stops, self._cards.deadline)
             self._require_idle(stops, situation.census)
@@ -202,6 +209,15 @@ class Resets:
         if any(DAEMONS[name].serves_jobs for name in stops.services):
             self._cards.require_free(self._node.host.cards, census.jobs, census.blind_spot)
 
+    async def _require_no_guests(self) -> None:
+        """Their jobs are in no census. This comes before each refusal that leaves the daemons to the client."""
+        census = await self._holders.census()
+        may_run = MANAGER.name in census.daemons or census.blind_spot
+        has_any = has_guests(self._node) or VGPU_MANAGER.name in census.daemons
+        if may_run and has_any and await find_switches(self._engine) is not Switches.NONE:
+            advice = "end them, and stop it yourself"
+            raise Refusal(Code.IN_USE, f"virtual machines may depend on Fabric Manager: {advice}")
+
     def _before_reset(self, plan: ResetPlan, node: Node) -> Definitions:
         new = _with_stopped(node.definitions, plan.stops)
         if plan.pauses_pods:
@@ -222,8 +238,9 @@ class Resets:
             if plan.pauses_pods:
                 await self._daemons.pause_pods()
                 await self._wait_for_pods(plan)
-            if plan.method is not Method.PCI:  # Values from before Fabric Manager is back would look like faults.
+            if plan.needs_idle_node:  # Values from before Fabric Manager is back would look like faults.
                 await until_started.enter_async_context(self._cards.driver_closed())
+                self._require_no_new_job(plan, await self._holders.census())
             await self._daemons.stop(self._cards.deadline)
             if plan.stops != Stopped():
                 await self._require_released(plan)
@@ -244,16 +261,19 @@ class Resets:
     async def _wait_for_pods(self, plan: ResetPlan) -> None:
         while True:
             census = await self._holders.census()
-            try:
-                self._require_no_jobs(plan, census, force=True)
-            except Refusal:  # It names users and their programs, and anyone can read the journal.
-                raise Refusal(Code.IN_USE, "a job has started meanwhile") from None
+            self._require_no_new_job(plan, census)
             pods = [name for name, by in census.daemons.items() if by is RunBy.POD]
             if not pods:
                 return
             if time.monotonic() > self._cards.deadline:
                 raise Refusal(Code.NO_ANSWER, f"the time is up, and the GPU Operator has not removed {pods[0]}")
             await asyncio.sleep(CENSUS_EVERY_S)
+
+    def _require_no_new_job(self, plan: ResetPlan, census: Census) -> None:
+        try:
+            self._require_no_jobs(plan, census, force=True)
+        except Refusal:  # It names users and their programs, and anyone can read the journal.
+            raise Refusal(Code.IN_USE, "a job has started meanwhile") from None
 
     async def _require_released(self, plan: ResetPlan) -> None:
         """A job may have started meanwhile. nvidia-smi would refuse that too, but an unbind would wait for good."""
@@ -320,9 +340,14 @@ class Resets:
         cards = self._cards
         cards.deadline = max(cards.deadline, time.monotonic() + START_S)
         try:
-            if not await self._daemons.is_active(MANAGER.name, cards.deadline):
-                await self._daemons.stop(cards.deadline)  # The others may not have been reached.
-                await self._reset_by_smi([binding.bus_id for binding in self._node.host.bound], is_all=True)
+            if await self._daemons.is_active(MANAGER.name, cards.deadline):
+                if not self._daemons.stopped.has_manager_stopped:
+                    return []
+                census = await self._holders.census()  # Someone else has started it, as a driver's package does.
+                if census.blind_spot or any(job.bus_ids for job in census.jobs):
+                    raise Refusal(Code.IN_USE, "Fabric Manager was started without a reset, and the node is not idle")
+            await self._daemons.stop(cards.deadline)  # The others may not have been reached.
+            await self._reset_by_smi([binding.bus_id for binding in self._node.host.bound], is_all=True)
         except Refusal as refusal:
             self._node.amend(partial(_after_fabric_reset, False))
             return [str(refusal)]
@@ -337,6 +362,7 @@ def _with_stopped(old: Definitions, more: Stopped) -> Definitions:
         stopped.persistent | more.persistent,
         stopped.owes_reset or more.owes_reset,
         stopped.lasts_for_detach or more.lasts_for_detach,
+        stopped.has_manager_stopped,
     )
     return replace(old.with_value(STOPPED, both))
 

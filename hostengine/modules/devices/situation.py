@@ -11,6 +11,7 @@ from hostengine.core.entity import State
 from hostengine.core.errors import Refusal
 from hostengine.core.fields import Missing, named
 from hostengine.core.logged_faults import LOGGED_FAULTS
+from hostengine.core.node import Node
 from hostengine.core.records import LINKS
 from hostengine.engine import Engine
 from hostengine.hotplug.daemons import PERSISTENCED
@@ -33,17 +34,20 @@ async def observe(engine: Engine, tools: Tools, census: Census, can_pause_pods: 
     smi = await asyncio.to_thread(tools.find, NVIDIA_SMI)
     faults = node.definitions.rows(LOGGED_FAULTS).values()
     has_fabric_error = any(fault.is_failure and fault.evidence.get("impact") == "fabric" for fault in faults)
-    drivers = [*node.host.cards.values(), *node.host.switches.values()]
     return Situation(
         cards=dict(zip(bus_ids, cards, strict=True)),
         census=census,
         switches=await find_switches(engine),
         has_fabric_error=has_fabric_error or node.definitions.value(FABRIC_LACKS_RESET),
-        has_guests=node.is_fabric_shared or "vfio-pci" in drivers,
+        has_guests=has_guests(node),
         smi_obstacle=_smi_obstacle(smi),
         has_driver_container=bool(smi and smi.is_in_container),
         can_pause_pods=can_pause_pods,
     )
+
+
+def has_guests(node: Node) -> bool:
+    return node.is_fabric_shared or "vfio-pci" in (*node.host.cards.values(), *node.host.switches.values())
 
 
 def _smi_obstacle(smi: Installed | None) -> str | None:

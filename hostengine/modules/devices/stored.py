@@ -29,6 +29,7 @@ class Stopped:
     persistent: frozenset[str] = frozenset()  # The bus ids of the GPUs that were in persistence mode.
     owes_reset: bool = False  # Once Fabric Manager has stopped, all GPUs must be reset before it starts.
     lasts_for_detach: bool = False  # Nothing starts by itself while the driver is detached.
+    has_manager_stopped: bool = False  # If it runs after that, someone else has started it.
 
 
 STOPPED = Document[Stopped]("stopped_daemons", Stopped(), ends_with_boot=True)

@@ -26,6 +26,7 @@ ANSWER_S = 30  # For NVML to start again, however late the operation is.
 async def health_held(engine: Engine, is_needed: bool = True) -> AsyncIterator[None]:
     """Meanwhile a stopped daemon, links that train and values that are missing are the engine's own doing."""
     engine.node.is_in_reset = is_needed
+    engine.node.revision += 1
     try:
         yield
     finally:
@@ -34,6 +35,7 @@ async def health_held(engine: Engine, is_needed: bool = True) -> AsyncIterator[N
                 await engine.until(lambda: _is_sampling(engine.node) or engine.node.is_detach_requested, ANSWER_S)
         finally:
             engine.node.is_in_reset = False
+            engine.node.revision += 1
             engine.refresh()
 
 

@@ -73,6 +73,9 @@ def _report(node: Node, health: Health, group: int, systems: Sequence[str]) -> t
     lacks_gpus = not gpus and not holds_only_other_kinds
     unchecked = [_unchecked(None, system, None, "no_attached_gpu") for system in systems] if lacks_gpus else []
     unchecked += _unchecked_rules(node, health, devices, systems)
+    if node.is_in_reset:  # Their last results stand.
+        held = [node.describe(entity) for entity in devices if entity.kind == GPU]
+        unchecked += [_unchecked(gpu, system, None, "in_reset") for gpu in held for system in systems]
     if group == ALL_GPUS:
         unchecked += _out_of_reach(node, systems)
     if node.xids.log_access.needs_root:

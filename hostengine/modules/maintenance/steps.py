@@ -44,6 +44,7 @@ class Peers(NamedTuple):
     daemons: Daemons
     drains: Drains | None
     health_failure: Callable[[], Awaitable[str | None]]  # The id of an incident that keeps the node from work.
+    obstacle: Callable[[], str | None]  # What would run into the command, such as a reset or a reboot.
 
 
 def owner_of(maintenance_id: int) -> str:
@@ -101,6 +102,8 @@ class Steps:
     async def _detach(self, run: MaintenanceRun) -> Next:
         if await self._is_called_off(run):
             return Next(StepName.ATTACH, state=Progress.CANCELLED)
+        if not run.data.has_detached and (obstacle := self._peers.obstacle()):
+            raise Wait(obstacle)
         if run.data.stops_services and not run.data.has_detached:  # The GPUs are known best while they are attached.
             needs_reset = await self._peers.daemons.restart_resets_gpus("fabric-manager")
             run.update(replace(run.data, restart_needs_reset=needs_reset))
