@@ -134,6 +134,8 @@ def _remarks(report: Health) -> list[str]:
     unchecked = report["unchecked"]
     if out_of_reach := dict.fromkeys(str(each["gpu"]) for each in unchecked if each["reason"] == "out_of_reach"):
         remarks.append(f"GPU {', '.join(out_of_reach)} is out of the engine's reach, and was not checked")
+    if any(each["reason"] == "in_reset" for each in unchecked):
+        remarks.append("a reset is under way, so these are the results from before it")
     if need_root := dict.fromkeys(str(each["rule"]) for each in unchecked if each["reason"] == "no_permission"):
         remarks.append(f"these checks need an engine that runs as root: {', '.join(need_root)}")
     if unwatched := dict.fromkeys(each["system"] for each in unchecked if each["reason"] == "not_watched"):
