@@ -72,6 +72,8 @@ def _judge(client: Client, settings: Settings, find_gpus: FindGpus, needs_gpus: 
         health = client.node_health()
         verdict.failures = _failures_in(health)
         verdict.unchecked = next((each["message"] for each in health["incidents"] if each["rule"] == BLIND), None)
+        if any(each["reason"] == "in_reset" for each in health["unchecked"]):
+            verdict.unchecked = "the engine is resetting GPUs"
         if driver["state"] != "attached":
             if known or client.slots():  # A node that has no GPU needs no driver.
                 verdict.unchecked = f"the driver is {driver['state']}: {driver['reason']}"

@@ -3,9 +3,11 @@
 import shlex
 import shutil
 import signal
+from unittest.mock import Mock
 
 import pytest
 
+from dcgmi_py.slurm import verdict
 from tests.deploy.slurm_hooks import InstalledHooks
 from tests.harness import run, until
 from tests.parts.test_checks import folder, install  # noqa: F401
@@ -229,3 +231,11 @@ def test_a_node_that_finds_itself_late_after_its_drain_goes_back(node, hooks, tm
     hooks.program("sinfo", f"if [ -s {tmp_path}/asked ]; then {after}; else {rows(IDLE)}; fi")
     assert "the breaker is open" in hooks("healthcheck", exits=4)
     assert [line.split()[2] for line in hooks.asked.splitlines()] == ["state=drain", "state=undrain"]
+
+
+def test_health_is_unknown_while_gpus_are_in_a_reset():
+    client = Mock(**{"driver.return_value": {"state": "attached"}, "gpus.return_value": [], "repairs.return_value": []})
+    client.node_health.return_value = {"incidents": [], "unchecked": []}
+    assert verdict.on_node(client, None).objection(is_strict=True) is None
+    client.node_health.return_value["unchecked"] = [{"gpu": 0, "reason": "in_reset"}]
+    assert "resetting" in verdict.on_node(client, None).objection(is_strict=True)

@@ -175,6 +175,9 @@ class Scene:
         if latest["ended"] and latest["holds_node"]:
             self._client.approve_repair(latest["id"])
         elif latest["ended"]:
+            for incident in self._client.incidents():  # While a cancelled one's fault stands, its GPU gets no other.
+                if incident["gpu"] == FAULTY:
+                    self._client.acknowledge(incident["id"])
             self._machine.raise_xid(FAULTY, next(self._fatal_xids))
         until(lambda: self._client.repairs()[-1]["needs_person"])
         return self._client.repairs()[-1]["id"]

@@ -80,7 +80,9 @@ def test_every_change_in_the_openapi_document_needs_the_token_and_has_a_client_m
     assert [list(answer["content"]) for answer in stream.values()] == [["text/event-stream"], ["application/json"]]
     for method, path, details in operations:
         assert hasattr(Client, details["operationId"].removeprefix("get_").removeprefix("list_"))
-        assert ("security" in details) == (method != "get" or details["operationId"] == "get_process")
+        assert ("security" in details) == (
+            method != "get" or details["operationId"] in ("get_process", "get_maintenance")
+        )
         for token in ([], ["Bearer wrong"], [f"Basic {engine.token}"]) if "security" in details else ():
             response = engine.http.request(method, path, headers=[("Authorization", text) for text in token])
             assert (response.status_code, response.json()["code"]) == (401, "unauthorized")

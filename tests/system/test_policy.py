@@ -181,7 +181,7 @@ def test_the_manuals_drain_runs_for_the_hardware_and_not_for_an_application(serv
     assert "did you mean" in server.cli("policy", "--set", "--incident", "rule=gpu_hott", exits=255).stderr
     server.cli("policy", "--set", "--xids", "fatal", exits=1)
     server.sim("xid", 0, 13)
-    server.sim("xid", 1, 48)
+    server.sim("fault", 1, "remap_failed", 1)
     until(lambda: server.events("policy_action"))
     assert (tmp_path / "ran").read_text() == "1 memory failure\n"
     assert "node" in [sample.labels.get("entity") for sample in server.series("hostengine_policy_violations")]
