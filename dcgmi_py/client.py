@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from urllib.parse import quote
 
-from dcgmi_py.errors import Refused
+from dcgmi_py.errors import ClientError, Refused
 from dcgmi_py.transport import Transport
 
 TYPE_CHECKING = False
@@ -46,9 +46,11 @@ class Client:
         self._http.set_timeout(timeout_s)
 
     def node(self) -> types.Node:
+        """The engine's version and host, and the node's problems."""
         return self._http.request("GET", "/v1/node")
 
     def driver(self) -> types.Driver:
+        """Whether the driver is attached, and its version."""
         return self._http.request("GET", "/v1/driver")
 
     def detach_driver(self, *, wait_s: float = LEASE_WAIT_S, restore: bool = False) -> types.Driver:
@@ -72,6 +74,7 @@ class Client:
         return self._http.request("POST", "/v1/maintenances", body)
 
     def maintenance(self, maintenance: int) -> types.Maintenance:
+        """How far a maintenance has come. This needs the token."""
         return self._http.read_secrets(f"/v1/maintenances/{_segment(maintenance)}", is_required=True)
 
     def release_maintenance(self, maintenance: int) -> types.Maintenance:
@@ -91,12 +94,15 @@ class Client:
         return self._http.request("GET", "/v1/expectation")
 
     def gpus(self) -> list[types.Gpu]:
+        """Each GPU seen since the engine's start, detached or not."""
         return self._http.request("GET", "/v1/gpus")
 
     def gpu(self, gpu: int | str) -> types.Gpu:
+        """One GPU, with its identity and its state."""
         return self._http.request("GET", f"/v1/gpus/{_segment(gpu)}")
 
     def slots(self) -> list[types.Slot]:
+        """Each PCI slot that holds or held a GPU."""
         return self._http.request("GET", "/v1/slots")
 
     def forget_slot(self, pci_bus_id: str) -> None:
@@ -108,31 +114,39 @@ class Client:
         self._http.request("DELETE", f"/v1/remembered/{_segment(entity)}")
 
     def holders(self) -> types.Holders:
+        """The processes that hold the driver open, and would block a detach. Their details need the token."""
         return self._http.read_secrets("/v1/holders")
 
     def gpu_holders(self, gpu: int | str) -> list[types.Holder]:
+        """The processes that hold one GPU open, and would block its unbind or reset."""
         return self._http.read_secrets(f"/v1/gpus/{_segment(gpu)}/holders")
 
     def unbind(self, gpu: int | str, *, timeout_s: float = OPERATION_S, force: bool = False) -> types.Slot:
+        """Take a GPU from its driver, once its holders are gone. It waits up to `timeout_s` for them."""
         return self._operate("unbind", gpu, timeout_s, force)
 
     def bind(self, gpu: int | str, *, timeout_s: float = OPERATION_S, force: bool = False) -> types.Slot:
+        """Give an unbound GPU back to its driver."""
         return self._operate("bind", gpu, timeout_s, force)
 
     def reset(
         self, gpu: int | str, *, timeout_s: float = OPERATION_S, force: bool = False, whole_node: bool = False
     ) -> types.Slot:
+        """Reset a GPU, once its holders are gone. `whole_node` allows a reset that takes all GPUs with it."""
         body = {"timeout_s": timeout_s, "force": force} | ({"whole_node": True} if whole_node else {})
         extra_s = max(0, timeout_s) + DAEMONS_S
         return self._http.request("POST", f"/v1/gpus/{_segment(gpu)}/reset", body, extra_s=extra_s)
 
     def groups(self) -> list[types.Group]:
+        """All groups. Group 0 is built in, and has every GPU."""
         return self._http.request("GET", "/v1/groups")
 
     def group(self, group: int) -> types.Group:
+        """One group, with its members."""
         return self._http.request("GET", f"/v1/groups/{_segment(group)}")
 
     def create_group(self, name: str, entities: Sequence[int | str] = ()) -> types.Group:
+        """Make a group of GPUs or other entities. It is stored."""
         return self._http.request("POST", "/v1/groups", {"name": name, "entities": entities})
 
     def delete_group(self, group: int) -> None:
@@ -140,33 +154,43 @@ class Client:
         self._http.request("DELETE", f"/v1/groups/{_segment(group)}")
 
     def add_to_group(self, group: int, entities: Sequence[int | str]) -> types.Group:
+        """Add all of these entities, or none if one is refused."""
         return self._http.request("POST", f"/v1/groups/{_segment(group)}/entities", {"entities": entities})
 
     def remove_from_group(self, group: int, entities: Sequence[int | str]) -> types.Group:
+        """Remove all of these entities, or none if one is refused."""
         return self._http.request("DELETE", f"/v1/groups/{_segment(group)}/entities", entities=entities)
 
     def fields(self) -> list[types.Field]:
+        """Each field that the engine knows, with its names and its unit."""
         return self._http.request("GET", "/v1/fields")
 
     def field(self, field: int | str) -> types.Field:
+        """One field, by its id or any of its names."""
         return self._http.request("GET", f"/v1/fields/{_segment(field)}")
 
     def field_groups(self) -> list[types.FieldGroup]:
+        """All named lists of fields."""
         return self._http.request("GET", "/v1/field-groups")
 
     def field_group(self, field_group: int) -> types.FieldGroup:
+        """One named list of fields."""
         return self._http.request("GET", f"/v1/field-groups/{_segment(field_group)}")
 
     def create_field_group(self, name: str, fields: Sequence[int | str]) -> types.FieldGroup:
+        """Name a list of fields, for watches and streams. It is stored."""
         return self._http.request("POST", "/v1/field-groups", {"name": name, "fields": fields})
 
     def delete_field_group(self, field_group: int) -> None:
+        """Delete a named list of fields."""
         self._http.request("DELETE", f"/v1/field-groups/{_segment(field_group)}")
 
     def watches(self) -> list[types.Watch]:
+        """All watches, each with its fields, its interval and how long it keeps samples."""
         return self._http.request("GET", "/v1/watches")
 
     def watch(self, watch: int) -> types.Watch:
+        """One watch, by the id that `create_watch` gave."""
         return self._http.request("GET", f"/v1/watches/{_segment(watch)}")
 
     def create_watch(
@@ -183,6 +207,7 @@ class Client:
         return self._http.request("POST", "/v1/watches", what | {"interval_s": interval_s, "max_age_s": max_age_s})
 
     def delete_watch(self, watch: int) -> None:
+        """End a watch, and drop the history that only it kept."""
         self._http.request("DELETE", f"/v1/watches/{_segment(watch)}")
 
     def samples(self, gpu: int | str, field: int | str, *, since: float | None = None) -> list[types.Sample]:
@@ -220,8 +245,25 @@ class Client:
         return self._http.read_pages("/v1/events", since=since)
 
     def stream_events(self, *, since: int | None = None) -> Generator[types.Event]:
-        """Events as they happen: from now on, or after `since`."""
+        """Events as they happen: from now on, or after `since`. It raises `Unreachable` when its connection ends."""
         return self._http.stream("/v1/events/stream", has_secrets=True, since=since)
+
+    def follow_events(
+        self,
+        *,
+        since: int | None = None,
+        wait_s: float | None = None,
+        on_break: Callable[[ClientError], object] | None = None,
+    ) -> Generator[types.Event]:
+        """As `stream_events`, but it resumes by itself, also after a restart, with no event lost or repeated.
+
+        Where events are gone from the journal, it yields one of the kind `journal_gap` or `journal_lost`.
+        The engine must answer this call. After that it is waited for without end, or for `wait_s` at each break.
+        `on_break` is given the error, once for each break.
+        """
+        from dcgmi_py.journal import Follower
+
+        return Follower(self._http, since).events(wait_s, on_break)
 
     def instances(self) -> list[types.Instance]:
         """The MIG instances: each GPU instance, followed by its compute instances."""
@@ -236,6 +278,7 @@ class Client:
         return self._http.request("GET", f"/v1/entities/{_segment(entity)}/readings", fields=fields)
 
     def injections(self) -> list[types.Injection]:
+        """The injected values that have not expired."""
         return self._http.request("GET", "/v1/injections")
 
     def inject(
@@ -246,11 +289,13 @@ class Client:
         return self._http.request("PUT", path, {"value": value, "duration_s": duration_s})
 
     def remove_injections(self) -> None:
+        """End all drills: the real values count again."""
         self._http.request("DELETE", "/v1/injections")
 
     # Health.
 
     def health_watch(self, group: int = 0) -> types.HealthWatch:
+        """Which systems are watched on a group, and how often."""
         return self._http.request("GET", f"/v1/groups/{_segment(group)}/health/watch")
 
     def set_health_watch(self, group: int, systems: Sequence[str], *, interval_s: float = 5) -> types.HealthWatch:
@@ -259,15 +304,19 @@ class Client:
         return self._http.request("PUT", f"/v1/groups/{_segment(group)}/health", body)
 
     def health(self, group: int = 0) -> types.Health:
+        """The verdict on a group, with its incidents."""
         return self._http.request("GET", f"/v1/groups/{_segment(group)}/health")
 
     def node_health(self) -> types.Health:
+        """The verdict on the node and all its entities, with the incidents."""
         return self._http.request("GET", "/v1/health")
 
     def incidents(self) -> list[types.Incident]:
+        """The open incidents, acknowledged or not."""
         return self._http.request("GET", "/v1/incidents")
 
     def acknowledge(self, incident: str, note: str = "") -> types.Incident:
+        """Say that an incident is known, so that it no longer counts in the verdict. `incident` is its id."""
         return self._http.request("POST", f"/v1/incidents/{_segment(incident)}/acknowledgement", {"note": note})
 
     # Policies.
@@ -284,21 +333,26 @@ class Client:
         *,
         clear_after_s: float = 5,
     ) -> types.Policy:
+        """Replace a group's policy, and return once it is armed."""
         body = {"conditions": conditions, "actions": actions, "clear_after_s": clear_after_s}
         return self._http.request("PUT", f"/v1/groups/{_segment(group)}/policy", body, extra_s=DETACH_EXTRA_S)
 
     def delete_policy(self, group: int) -> None:
+        """Remove a group's policy, which ends its open violations."""
         self._http.request("DELETE", f"/v1/groups/{_segment(group)}/policy")
 
     # Configuration.
 
     def config(self, gpu: int | str) -> types.Config:
+        """A GPU's settings as they are, and as they are meant to be."""
         return self._http.request("GET", f"/v1/gpus/{_segment(gpu)}/config")
 
     def config_targets(self) -> list[types.ConfigTarget]:
+        """The settings that each GPU is meant to have."""
         return self._http.request("GET", "/v1/config-targets")
 
     def group_config(self, group: int = 0) -> list[types.Config]:
+        """As `config`, for each GPU of a group."""
         return self._http.request("GET", f"/v1/groups/{_segment(group)}/config")
 
     def set_config(self, group: int, settings: types.Settings) -> list[types.Config]:
@@ -306,6 +360,7 @@ class Client:
         return self._http.request("PUT", f"/v1/groups/{_segment(group)}/config", settings, extra_s=CONFIG_EXTRA_S)
 
     def enforce_config(self, group: int) -> list[types.Config]:
+        """Make the targets again on each GPU of a group."""
         return self._http.request("POST", f"/v1/groups/{_segment(group)}/config/enforcement", extra_s=CONFIG_EXTRA_S)
 
     def forget_config(self, group: int) -> None:
@@ -315,12 +370,15 @@ class Client:
     # Topology and profiling.
 
     def topology(self, gpu: int | str) -> types.Topology:
+        """The CPUs and network adapters near a GPU, and its paths to the other GPUs."""
         return self._http.request("GET", f"/v1/gpus/{_segment(gpu)}/topology")
 
     def group_topology(self, group: int = 0) -> types.GroupTopology:
+        """The CPUs near a group's GPUs, and the worst path between them."""
         return self._http.request("GET", f"/v1/groups/{_segment(group)}/topology")
 
     def nvlinks(self, gpu: int | str) -> types.NvLinks:
+        """The state of each NVLink of a GPU."""
         return self._http.request("GET", f"/v1/gpus/{_segment(gpu)}/nvlinks")
 
     def select(self, count: int, *, by: str = "topology", group: int = 0) -> types.Selection:
@@ -332,9 +390,11 @@ class Client:
         return self._http.request("GET", "/v1/selections", None, 0, count=count, **selectors)
 
     def profiling(self) -> types.Profiling:
+        """Whether the sampling of profiling counters is paused."""
         return self._http.request("GET", "/v1/profiling")
 
     def gpu_profiling(self, gpu: int | str) -> types.GpuProfiling:
+        """The profiling fields that a GPU has."""
         return self._http.request("GET", f"/v1/gpus/{_segment(gpu)}/profiling")
 
     def pause_profiling(self) -> types.Profiling:
@@ -342,11 +402,13 @@ class Client:
         return self._http.request("POST", "/v1/profiling/pause", extra_s=DETACH_EXTRA_S)
 
     def resume_profiling(self) -> types.Profiling:
+        """Sample the profiling counters again, after `pause_profiling`."""
         return self._http.request("POST", "/v1/profiling/resume")
 
     # Statistics.
 
     def jobs(self) -> list[types.JobEntry]:
+        """The jobs that are being recorded, and those whose records are kept."""
         return self._http.request("GET", "/v1/jobs")
 
     def job(self, job: str) -> types.Job:
@@ -361,18 +423,23 @@ class Client:
         return self._http.request("POST", "/v1/jobs", {key: value for key, value in body.items() if value is not None})
 
     def stop_job(self, job: str) -> types.JobEntry:
+        """End a job's recording. `job` then gives its final report."""
         return self._http.request("POST", f"/v1/jobs/{_segment(job)}/stop")
 
     def delete_job(self, job: str) -> None:
+        """Delete a job's record."""
         self._http.request("DELETE", f"/v1/jobs/{_segment(job)}")
 
     def delete_jobs(self) -> None:
+        """Delete the records of all jobs."""
         self._http.request("DELETE", "/v1/jobs")
 
     def watch_processes(self, group: int = 0, *, interval_s: float = 1) -> None:
+        """Record each process on a group's GPUs, for `process`."""
         self._http.request("PUT", f"/v1/groups/{_segment(group)}/process-watch", {"interval_s": interval_s})
 
     def unwatch_processes(self, group: int = 0) -> None:
+        """End what `watch_processes` began."""
         self._http.request("DELETE", f"/v1/groups/{_segment(group)}/process-watch")
 
     def processes(self) -> list[types.GpuProcesses]:
@@ -380,6 +447,7 @@ class Client:
         return self._http.read_secrets("/v1/processes")
 
     def process(self, pid: int) -> types.Job:
+        """The report on a process that ran while `watch_processes` was on. This needs the token."""
         return self._http.read_secrets(f"/v1/processes/{_segment(pid)}", is_required=True)
 
     # Repairs.
@@ -389,6 +457,7 @@ class Client:
         return self._http.read_secrets("/v1/repairs")
 
     def repair(self, repair: int) -> types.Repair:
+        """One repair, with its incidents, its steps and what it waits for."""
         return self._http.read_secrets(f"/v1/repairs/{_segment(repair)}")
 
     def approve_repair(self, repair: int) -> types.Repair:
@@ -403,12 +472,15 @@ class Client:
     # Diagnostics, and the leases by which a multi-node one reserves each node.
 
     def diagnostic_tests(self) -> list[types.DiagnosticTest]:
+        """The tests that a diagnostic can run, with their levels and parameters."""
         return self._http.request("GET", "/v1/diagnostic-tests")
 
     def diagnostics(self) -> list[types.DiagnosticEntry]:
+        """The running diagnostics, and those whose reports are kept."""
         return self._http.request("GET", "/v1/diagnostics")
 
     def diagnostic(self, diagnostic: int) -> types.Diagnostic:
+        """A diagnostic's state, and its results so far."""
         return self._http.request("GET", f"/v1/diagnostics/{_segment(diagnostic)}")
 
     def start_diagnostic(self, level: int | None = None, **options: object) -> types.Diagnostic:
@@ -421,19 +493,24 @@ class Client:
         return self._http.request("POST", f"/v1/diagnostics/{_segment(diagnostic)}/stop", body)
 
     def leases(self) -> list[types.Lease]:
+        """The leases by which multi-node diagnostics hold this node."""
         return self._http.request("GET", "/v1/leases")
 
     def take_lease(self, coordinator: str, **options: object) -> types.Lease:
+        """Reserve this node for a multi-node diagnostic. The options are the other keys of the route's body."""
         return self._http.request("POST", "/v1/leases", {"coordinator": coordinator, **options})
 
     def renew_lease(self, lease: int) -> types.Lease:
+        """Keep a lease from expiring."""
         return self._http.request("POST", f"/v1/leases/{_segment(lease)}/renew")
 
     def start_lease(self, lease: int, node: int, gpus_per_node: Sequence[int], rendezvous: str | None) -> types.Lease:
+        """Start this node's workers. `node` is its place in `gpus_per_node`."""
         body = {"node": node, "gpus_per_node": gpus_per_node, "rendezvous": rendezvous}
         return self._http.request("POST", f"/v1/leases/{_segment(lease)}/start", body)
 
     def finish_lease(self, lease: int, blames: Sequence[types.Blame] = ()) -> types.Diagnostic:
+        """Give the node back, and return its report. `blames` are the coordinator's findings against it."""
         return self._http.request("POST", f"/v1/leases/{_segment(lease)}/finish", {"blames": blames})
 
     def _operate(self, verb: str, gpu: int | str, timeout_s: float, force: bool) -> types.Slot:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import socket
 import ssl
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
@@ -86,10 +86,14 @@ class Transport:
             query = {}
         return items
 
-    def stream(self, path: str, has_secrets: bool = False, **query: object) -> Generator[Any]:
+    def stream(
+        self, path: str, has_secrets: bool = False, on_open: Callable[[], None] | None = None, **query: object
+    ) -> Generator[Any]:
         """The data of each server-sent event. Closing the generator closes the connection."""
         token_use = TokenUse.IF_ANY if has_secrets else TokenUse.IF_PROVEN
         with self._exchange("GET", path, None, query, max(self._timeout_s, STREAM_SILENCE_S), token_use) as response:
+            if on_open:
+                on_open()
             for line in response:
                 if line.startswith(b"event: error"):
                     error = json.loads(response.readline().removeprefix(b"data:"))

@@ -6,8 +6,9 @@ import argparse
 import json
 from collections.abc import Iterator
 
-from dcgmi_py import Client
+from dcgmi_py import Client, ClientError
 from dcgmi_py.arguments import add_format, comma_list, whole_number
+from dcgmi_py.journal import GAP, LOST
 from dcgmi_py.output import note, note_simulation, print_json, timestamp
 
 TYPE_CHECKING = False
@@ -19,7 +20,7 @@ EXAMPLE = "dcgmi_py events -f --kind xid"
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-f", "--follow", action="store_true", help="go on printing events as they happen; in JSON, one to a line")
+    add("-f", "--follow", action="store_true", help="go on printing events, across restarts; in JSON, one to a line")
     add("--since", metavar="SEQ", type=whole_number, default=0, help="only events after this one")
     add("--kind", metavar="KINDS", type=comma_list, help="only these kinds, as in xid,gpu_lost")
     add("--gpuid", metavar="GPU", help="only this GPU's events, also from before a restart")
@@ -39,7 +40,11 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
     if arguments.format == "json" and not arguments.follow:
         print_json([event for event in events if is_wanted(event)])
         return
-    for event in filter(is_wanted, events):
+    for event in events:
+        if not is_wanted(event):
+            if event["kind"] in (GAP, LOST):  # What is gone may have been wanted.
+                note(f"{event['message']}.")
+            continue
         note_simulation(client)
         line = f"{event['seq']:<6} {timestamp(event['time'])}  {event['kind']:<20} {event['message']}"
         print(json.dumps(event) if arguments.format == "json" else line, flush=arguments.follow)
@@ -65,4 +70,8 @@ def _events(client: Client, arguments: argparse.Namespace) -> Iterator[Event]:
     elif not arguments.follow:
         yield from client.events(since=since)
     if arguments.follow:
-        yield from client.stream_events(since=since)
+        yield from client.follow_events(since=since, on_break=_note_break)
+
+
+def _note_break(error: ClientError) -> None:
+    note(f"{error}. Trying again until it answers.")

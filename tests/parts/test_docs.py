@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.harness import PROJECT, run
-from tools.reference import FOLDER
+from tools.reference import FOLDER, client
 
 PAGES = sorted([*PROJECT.glob("*.md"), *PROJECT.glob("docs/**/*.md"), *PROJECT.glob("grafana/*.md")])
 ANOTHER_USERS = {"COLUMNS": "30", "LC_ALL": "C", "HOME": "/nowhere", "FORCE_COLOR": "1", "SLURM_JOB_ID": "1"}
@@ -29,6 +29,12 @@ def anchors(page):
 def test_the_references_are_fresh_whatever_the_environment(tmp_path):
     run([sys.executable, "-m", "tools.reference", tmp_path], cwd=PROJECT, env=ANOTHER_USERS)
     assert contents(FOLDER) == contents(tmp_path), "run scripts/reference"
+
+
+def test_each_method_of_the_client_has_a_docstring():
+    members = client.members()
+    assert "gpus" in members
+    assert [name for name, member in members.items() if not (member.__doc__ or "").strip()] == []
 
 
 def test_the_reference_has_each_metric_of_a_real_scrape_with_its_type():

@@ -154,8 +154,9 @@ def test_events(engine, spawn):
         "gpu_attached",
         "xid",
     ]
-    engine.stop()
-    assert follower.wait(30) == 235
+    engine.restart()
+    engine.sim("xid", 0, 13)
+    assert "raised XID 13" in follower.stdout.readline()
 
 
 def test_events_of_a_kind_come_once_each_from_the_past_and_as_they_happen(engine, spawn):

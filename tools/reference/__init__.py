@@ -3,10 +3,17 @@
 from pathlib import Path
 
 import hostengine.collectors  # noqa: F401  # They declare their fields and rules.
-from tools.reference import api, checks, cli, fields, metrics, schema
+from tools.reference import api, checks, cli, client, fields, metrics, schema
 
 FOLDER = Path(__file__).parents[2] / "docs/reference"
-PAGES = {"api.md": api, "checks.md": checks, "cli.md": cli, "fields.md": fields, "metrics.md": metrics}
+PAGES = {
+    "api.md": api,
+    "checks.md": checks,
+    "cli.md": cli,
+    "client.md": client,
+    "fields.md": fields,
+    "metrics.md": metrics,
+}
 NOTICE = "<!-- scripts/reference makes this page from the code. Do not edit it. -->"
 
 
