@@ -54,8 +54,9 @@ class Page(Module):
         self._modules = modules
         self._settings = settings
         self._computed = Computed(node, modules.health, settings)
-        self._pods = Pods(node, settings, host_root, self._outdate)
+        self._pods = Pods(node, settings, self._outdate)
         self._jobs = JobLabels(node, settings, self._outdate, host_root)
+        modules.tenants.allocators += [each.allocations for each in (self._pods, self._jobs) if each.sources]
         if settings.config_map:
             read = partial(counters.load_config_map, *settings.config_map)
             self._file = Polled("counters", read, API_SERVER_S, self._reloaded, first)
@@ -104,8 +105,6 @@ class Page(Module):
         return filter(None, self._jobs.of(gpu))
 
     def evaluate(self, now: float) -> None:
-        if self._pods.shares_gpus:
-            self._pods.note_processes(now)
         if self._jobs.sources:
             self._jobs.resolve()
             for complaint in set(self._jobs.complaints) - set(self._complaints):
@@ -136,7 +135,9 @@ class Page(Module):
     def _families(self, now: float) -> Iterator[Callable[[], str]]:
         engine = self._engine
         scrape = module_metrics.Scrape(self._engine.node, self._modules, now)
-        series = Series(engine.node, self._settings, self._counters, engine.about.hostname, self._pods, self._jobs, now)
+        pod_uid_of = self._modules.tenants.pod_uid_of
+        hostname = engine.about.hostname
+        series = Series(engine.node, self._settings, self._counters, hostname, self._pods, self._jobs, now, pod_uid_of)
         yield from (partial(self._counter, row, series, now) for row in self._counters.metrics)
         yield from (partial(metric.render, engine) for metric in engine_metrics.METRICS)
         yield from (partial(metric.render, scrape) for metric in module_metrics.METRICS)
@@ -159,7 +160,7 @@ class Page(Module):
 
     @METRICS.add("1 while a file or a source of labels cannot be used.", "source")
     def source_failing(self) -> Rows:
-        """`counters`, `web_config`, `kubelet`, `api_server`, `resource_slices`, `pod_processes` or `job_mapping`."""
+        """`counters`, `web_config`, `kubelet`, `api_server`, `resource_slices` or `job_mapping`."""
         for source in self.sources:
             has_complaints = self._complaints and source in self._jobs.sources
             yield source.name, 1 if source.error or has_complaints else 0

@@ -3,16 +3,13 @@
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from math import inf
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from hostengine.core.entity import Entity
-from hostengine.core.fields import Missing
 from hostengine.core.node import Node
-from hostengine.core.records import PROCESSES
+from hostengine.core.tenant import Allocation, Tenant
 from hostengine.export import apiserver, dra, kubelet
 from hostengine.export.arrivals import Arrivals
 from hostengine.export.counters import COMPUTED
@@ -26,7 +23,6 @@ KEYS = ("pod", "namespace", "container")
 OLD_KEYS = ("pod_name", "pod_namespace", "container_name")
 
 _REPLICA = re.compile(r"(.*?)(?:(?:::|/vgpu)(\d+))?", re.DOTALL)
-_POD_UID = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
 # Labels that only some series have, and that a pod's must not take either.
 _COMPUTED = "|".join(label for computation in COMPUTED.values() for label in computation.labels)
 _RESERVED = re.compile(
@@ -42,17 +38,14 @@ class Holder(NamedTuple):
 
 
 class Pods:
-    def __init__(self, node: Node, settings: ExportSettings, host_root: Path, changed: Callable[[], None]) -> None:
+    def __init__(self, node: Node, settings: ExportSettings, changed: Callable[[], None]) -> None:
         self.sources: list[Polled[Any]] = []
         self._node = node
         self._kubernetes = settings.kubernetes
-        self._root = host_root
         self._keys = OLD_KEYS if settings.has_old_labels else KEYS
         self._changed = changed
-        self._pids: list[int] = []
         self._arrivals = Arrivals(node, "pod")
         self._metadata = Polled("api_server", apiserver.list_pods, API_SERVER_S, changed)
-        self._uids = Polled("pod_processes", self._read_uids, 1, changed)
         self._devices = Polled("resource_slices", self._read_devices, API_SERVER_S, changed)
         self._allocations: Polled[list[kubelet.Allocation | kubelet.Claim]] | None = None
         self._claims: list[kubelet.Claim] = []
@@ -63,8 +56,6 @@ class Pods:
             self.sources.append(self._allocations)
             if kubernetes.pod_labels or kubernetes.pod_uid or kubernetes.virtual_gpus:
                 self.sources.append(self._metadata)
-            if kubernetes.virtual_gpus:
-                self.sources.append(self._uids)
             if kubernetes.dra:
                 self.sources.append(self._devices)
 
@@ -72,33 +63,39 @@ class Pods:
     def shares_gpus(self) -> bool:
         return bool(self._kubernetes and self._kubernetes.virtual_gpus)
 
-    def note_processes(self, now: float) -> None:
-        found = (self._node.record(gpu.entity, PROCESSES, now) for gpu in self._node.inventory.attached)
-        pids = [process.pid for processes in found if not isinstance(processes, Missing) for process in processes]
-        if pids != self._pids:
-            self._pids = pids
-            self._uids.hurry()
-
-    def uid_of(self, pid: int) -> str | None:
-        return (self._uids.value or {}).get(pid)
+    def allocations(self, entity: Entity) -> list[Allocation]:
+        """Every container that has it, also where only one of them labels its series."""
+        found = []
+        for holder in self._claimants(entity) or self._allocated(entity):
+            pod, namespace, container = (holder.labels[key] for key in self._keys)
+            found.append(Allocation(Tenant(container=container, pod=pod, namespace=namespace), holder.uid))
+        return found
 
     def holders(self, entity: Entity) -> list[Holder]:
-        if not (self._kubernetes and self._allocations) or time.monotonic() - self._allocations.read_at > STALE_AFTER_S:
-            return []
-        names = self._names(entity)
-        found = []
-        for allocation in self._allocations.value or ():
-            match = _REPLICA.fullmatch(allocation.device)
-            if isinstance(allocation, kubelet.Allocation) and match and match[1] in names:
-                found.append(self._holder(allocation, match[2]))
+        found = self._allocated(entity)
         if not self.shares_gpus:
             found = found[-1:]  # As in dcgm-exporter, so that a sum stays right.
         return self._claimants(entity) or found
 
+    def _current(self) -> list[kubelet.Allocation | kubelet.Claim]:
+        if not self._allocations or time.monotonic() - self._allocations.read_at > STALE_AFTER_S:
+            return []
+        return self._allocations.value or []
+
+    def _allocated(self, entity: Entity) -> list[Holder]:
+        allocations = self._current()
+        names = self._names(entity) if allocations else set()
+        found = []
+        for allocation in allocations:
+            match = _REPLICA.fullmatch(allocation.device)
+            if isinstance(allocation, kubelet.Allocation) and match and match[1] in names:
+                found.append(self._holder(allocation, match[2]))
+        return found
+
     def _claimants(self, entity: Entity) -> list[Holder]:
         """As in dcgm-exporter, one for each container that shares the device."""
         found = {}
-        for claim in self._claims:
+        for claim in self._claims if self._current() else ():
             device = (self._devices.value or {}).get((claim.pool, claim.device))
             if device and dra.is_device_of(self._node, entity, device):
                 holder = self._holder(claim, None)
@@ -140,15 +137,6 @@ class Pods:
         labels["pod_uid"] = metadata.uid if kubernetes.pod_uid else None
         pod_labels = _as_labels(metadata.labels, kubernetes.label_patterns) if kubernetes.pod_labels else {}
         return Holder(labels, pod_labels, metadata.uid, arrived)
-
-    def _read_uids(self) -> dict[int, str]:
-        uids = {}
-        for pid in self._pids:
-            with suppress(OSError):  # It has ended.
-                cgroups = (self._root / f"proc/{pid}/cgroup").read_text(errors="replace")
-                if match := _POD_UID.search(cgroups):
-                    uids[pid] = match[1].replace("_", "-")
-        return uids
 
 
 def _as_labels(given: Mapping[str, str], patterns: Sequence[re.Pattern[str]]) -> dict[str, str]:

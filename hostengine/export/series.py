@@ -1,6 +1,6 @@
 """The DCGM_FI_* series: whose they are, and their labels."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import product
 from math import inf
 
@@ -32,6 +32,7 @@ class Series:
         pods: Pods,
         jobs: JobLabels,
         now: float,
+        pod_uid_of: Callable[[int], str | None],
     ) -> None:
         self._node = node
         self._settings = settings
@@ -40,6 +41,7 @@ class Series:
         self._hostname = hostname
         self._pods = pods
         self._jobs = jobs
+        self._pod_uid_of = pod_uid_of
         self._tenants: dict[Entity, dict[str, float]] = {}
         self.gpus = [gpu.entity for gpu in node.inventory.attached if gpu.identity]
 
@@ -151,7 +153,7 @@ class Series:
         if instance:
             processes = tuple(process for process in processes if process.instance == instance.nvml_ids[0])
         for holder in {each.uid: each for each in reversed(self._pods.holders(entity)) if each.uid}.values():
-            own = [p for p in processes if self._pods.uid_of(p.pid) == holder.uid]
+            own = [p for p in processes if self._pod_uid_of(p.pid) == holder.uid]
             parts = [process.sm_percent if field == UTILISATION else process.memory_bytes for process in own]
             if None not in parts:
                 total = sum(part or 0 for part in parts) // (1 if field == UTILISATION else 2**20)

@@ -14,6 +14,7 @@ from dcgmi_py.text import read_text
 from hostengine.core.entity import Entity
 from hostengine.core.inventory import Gpu
 from hostengine.core.node import Node
+from hostengine.core.tenant import Allocation, Tenant
 from hostengine.export import ExportError, gres
 from hostengine.export.arrivals import Arrivals
 from hostengine.export.polled import Polled
@@ -110,6 +111,9 @@ class JobLabels:
         if any(time.monotonic() - source.read_at > STALE_AFTER_S for source in self.sources):
             return []
         return [job for file, gpu in self._gpus.items() if self._file_names(entity, file, gpu) for job in file.jobs]
+
+    def allocations(self, entity: Entity) -> list[Allocation]:
+        return [Allocation(Tenant(job=job)) for job in self.of(entity)]
 
     def arrival(self, gpu: Entity, job: str) -> float:
         return self._arrivals.of((gpu.key, job))

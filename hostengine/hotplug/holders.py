@@ -1,7 +1,6 @@
 """Finds who has the driver's device files open. A census can block, so it runs off the loop."""
 
 import os
-import pwd
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -9,16 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hostengine.core.host import parse_bus_id
-from hostengine.hotplug.cgroups import find_job, job_named_in
 from hostengine.hotplug.daemons import RunBy, Running, identify
+from hostengine.hotplug.processes import blind_spot, own_pid, read_process, text_of
 
 NVIDIA_MAJOR = 195
 CONTROL_MINOR = 255
 MODESET_MINOR = 254
-FIRST_PID_NAMESPACE = "pid:[4026531836]"
-
-_UNIT = re.compile(r"/([^/]+\.(?:service|scope))(?=/|$)", re.MULTILINE)
-_CONTAINER = re.compile(r"[-/]([0-9a-f]{64})(?:\.scope)?(?=/|$)", re.MULTILINE)
 
 
 class HoldingProcess(NamedTuple):
@@ -50,7 +45,7 @@ def take_census(root: Path, minors: Mapping[int, str]) -> Census:
     proc = root / "proc"
     cards = _cards_by_node(root, minors)
     pattern = re.compile(rf"(?:{re.escape(str(root.resolve()))})?/dev/(nvidia[!-~]*|dri/[!-~]+)")
-    own = int(os.readlink(proc / "self")) if (proc / "self").is_symlink() else os.getpid()
+    own = own_pid(root)
     processes = []
     daemons = {}
     hidden = 0
@@ -61,40 +56,20 @@ def take_census(root: Path, minors: Mapping[int, str]) -> Census:
         try:
             opened = set(_nodes(proc / str(pid), pattern))
             nodes = sorted(node for node in opened if node in cards or not node.startswith("dri/"))
-            process = _describe(proc / str(pid), own, nodes, cards) if nodes else None
+            process = _describe(root, pid, nodes, cards) if nodes else None
             if process:
                 processes.append(process._replace(daemon=running))
         except PermissionError:
             hidden += 1
         except OSError:  # It has ended.
             continue
-    return Census(processes, sorted(_names(root / "sys/module/nvidia/holders")), _blind_spot(proc, hidden), daemons)
+    return Census(processes, sorted(_names(root / "sys/module/nvidia/holders")), _blind_spot(root, hidden), daemons)
 
 
-def owner_of(root: Path, pid: int) -> tuple[int | None, str | None]:
-    """The uid and the Slurm job of a process that the kernel has named. Neither file waits for the process."""
-    try:
-        uid = int(_status(root / f"proc/{pid}")["Uid"].split()[0])
-        job = job_named_in(_text(root / f"proc/{pid}/cgroup"))
-    except (OSError, KeyError):  # It has ended.
-        return None, None
-    return (None, None) if _is_in_container(root / "proc") else (uid, job)
-
-
-def _is_in_container(proc: Path) -> bool:
-    with suppress(OSError):
-        return os.readlink(proc / "1/ns/pid") != FIRST_PID_NAMESPACE
-    return False
-
-
-def _blind_spot(proc: Path, hidden: int) -> str | None:
+def _blind_spot(root: Path, hidden: int) -> str | None:
     if hidden:
         return f"the engine may not look into {hidden} processes: it needs root, with CAP_SYS_PTRACE"
-    if (proc / "self").is_symlink() and not (proc / "1").exists():
-        return "/proc hides other users' processes from the engine"
-    if _is_in_container(proc):
-        return "the engine sees only the processes of its own container: it needs the host's"
-    return None
+    return blind_spot(root)
 
 
 def _cards_by_node(root: Path, minors: Mapping[int, str]) -> dict[str, str]:
@@ -105,7 +80,7 @@ def _cards_by_node(root: Path, minors: Mapping[int, str]) -> dict[str, str]:
         cards |= {f"dri/{name}": bus_id for name in _names(root / "sys/bus/pci/devices" / address / "drm")}
         if bus_id not in minors.values():  # Only then, since the driver may be slow to answer.
             with suppress(OSError):
-                if match := re.search(r"Device Minor:\s*(\d+)", _text(folder / address / "information")):
+                if match := re.search(r"Device Minor:\s*(\d+)", text_of(folder / address / "information")):
                     cards[f"nvidia{match[1]}"] = bus_id
     return cards
 
@@ -128,7 +103,7 @@ def _nodes(process: Path, pattern: re.Pattern[str]) -> Iterator[str]:
                 yield {CONTROL_MINOR: "nvidiactl", MODESET_MINOR: "nvidia-modeset"}.get(minor, f"nvidia{minor}")
             elif match := pattern.match(target):
                 yield match[1]
-    maps = _text(process / "maps")  # A mapping keeps a file open after its descriptor is closed.
+    maps = text_of(process / "maps")  # A mapping keeps a file open after its descriptor is closed.
     if "/dev/nvidia" not in maps:
         return
     for line in maps.split("\n"):  # A file's name may have any other line end.
@@ -137,31 +112,13 @@ def _nodes(process: Path, pattern: re.Pattern[str]) -> Iterator[str]:
             yield match[1]
 
 
-def _describe(process: Path, own: int, nodes: list[str], cards: Mapping[str, str]) -> HoldingProcess | None:
-    status = _status(process)
-    if own in (int(process.name), int(status["PPid"])):
+def _describe(root: Path, pid: int, nodes: list[str], cards: Mapping[str, str]) -> HoldingProcess | None:
+    process = read_process(root, pid)
+    if process.is_engines:
         return None
-    uid = int(status["Uid"].split()[0])
-    groups = _text(process / "cgroup")
-    unit, container = ((pattern.findall(groups) or [None])[-1] for pattern in (_UNIT, _CONTAINER))
-    job = find_job(process.parents[1], groups)
-    command = "".join(c if c.isprintable() else "?" for c in _text(process / "comm").removesuffix("\n"))
     bus_ids = sorted({cards[node] for node in nodes if node in cards})
-    unit = unit and "".join(filter(str.isprintable, unit))
-    return HoldingProcess(
-        int(process.name), uid, _user(uid), command, unit, container and container[:12], job, nodes, bus_ids
-    )
-
-
-def _status(process: Path) -> dict[str, str]:
-    return dict(line.partition(":")[::2] for line in _text(process / "status").split("\n"))
-
-
-def _user(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
+    uid, user, program, job, container, *_ = process.tenant
+    return HoldingProcess(pid, uid or 0, user or "", program or "", process.unit, container, job, nodes, bus_ids)
 
 
 def _names(folder: Path) -> Collection[str]:
@@ -169,7 +126,3 @@ def _names(folder: Path) -> Collection[str]:
         return os.listdir(folder)
     except FileNotFoundError:
         return ()
-
-
-def _text(path: Path) -> str:
-    return path.read_bytes().decode(errors="replace")

@@ -21,8 +21,8 @@ from hostengine.core.kernel_lines import (
 )
 from hostengine.core.parts import Parts
 from hostengine.core.xids import Sighting
-from hostengine.hotplug.holders import owner_of
 from hostengine.hotplug.kmsg import Kmsg, Record
+from hostengine.hotplug.processes import owner_of
 
 PART = "collector/kernel_log"
 READS_PER_POLL = 1000

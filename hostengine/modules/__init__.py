@@ -31,6 +31,7 @@ from hostengine.modules.latch import Latch
 from hostengine.modules.maintenance import MAINTENANCES, Maintenances, Peers
 from hostengine.modules.policy import Actions, Policies, Resetter
 from hostengine.modules.profiling import PAUSED_IN_BOOT, Profiling
+from hostengine.modules.tenants import Tenants
 from hostengine.modules.topology import Fitness
 from hostengine.schedulers.scheduler import Scheduler
 from hostengine.workflows.drains import DRAINS, Drains
@@ -65,6 +66,8 @@ class Modules:
         self, engine: Engine, actions_dir: Path, host_root: Path, commands: Commands, scheduler: Scheduler | None = None
     ) -> None:
         node = engine.node
+        self.tenants = Tenants(engine)
+        node.modules += [self.tenants]  # First, so that the others see who has just come.
         self.drains = Drains(engine, scheduler) if scheduler else None
         self.config = Config(engine, devices.is_resetting)
         restorers = [self.config, MembershipRestorer(node)]

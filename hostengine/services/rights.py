@@ -4,6 +4,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from hostengine.core.errors import Code, Refusal
+from hostengine.core.tenant import UNKNOWN, Tenant
+from hostengine.modules.tenants import TenantSettings
 from hostengine.services.callers import Caller, TokenCheck, WireProtocol
 
 
@@ -173,6 +175,22 @@ def may_see_process(caller: Caller, uid: object) -> bool:
     """Whether the caller may know more of this user's process than its pid."""
     is_own = caller.uid is not None and caller.uid == uid
     return is_own or is_allowed(caller, "see_all_processes")
+
+
+def sees_all_names(caller: Caller, settings: TenantSettings) -> bool:
+    if settings.names_for_local_users and Role.SOCKET_USER in _roles_of(caller):
+        return True
+    return is_allowed(caller, "see_all_processes")
+
+
+def may_see_names(caller: Caller, uid: object, settings: TenantSettings) -> bool:
+    """Whether the caller may know who this user's tenants are: the user, program, job, container, pod and namespace."""
+    is_own = caller.uid is not None and caller.uid == uid
+    return is_own or sees_all_names(caller, settings)
+
+
+def as_seen_by(caller: Caller, tenant: Tenant, settings: TenantSettings) -> Tenant:
+    return tenant if may_see_names(caller, tenant.uid, settings) else UNKNOWN
 
 
 def _roles_of(caller: Caller) -> set[Role]:

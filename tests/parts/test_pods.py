@@ -71,10 +71,6 @@ def api_server(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("api_server")
 def test_pods_that_share_a_gpu_have_their_labels_and_their_own_memory(kubelet, tmp_path):
     kubelet.pods = [pod("a", f"{uuid(0)}::0", f"{uuid(0)}::1"), pod("b", f"{uuid(0)}::2")]
-    (tmp_path / "proc/7").mkdir(parents=True)
-    (tmp_path / "proc/7/cgroup").write_text(
-        f"0::/kubepods-besteffort-pod{UIDS['a'].replace('-', '_')}.slice/cri.scope\n"
-    )
     bench = Bench(gpus=1)
     bench.node.live.append(LiveWatch((USED, PROCESSES.id), 1))
     bench.cards[0].values |= {USED: 900, PROCESSES.id: (NvmlProcess(7, 300 * 2**20, 5, 5), NvmlProcess(8, 2**20, 1, 1))}
@@ -82,14 +78,20 @@ def test_pods_that_share_a_gpu_have_their_labels_and_their_own_memory(kubelet, t
         str(kubelet.socket), virtual_gpus=True, pod_labels=True, label_patterns=(re.compile("name|gpu|9"),)
     )
     settings = replace(parse([]).export, kubernetes=chosen)
-    pods = Pods(bench.run(2).node, settings, tmp_path, lambda: None)
-    pods.note_processes(bench.now)
+    pods = Pods(bench.run(2).node, settings, lambda: None)
     for source in pods.sources:
         source._take(*source._attempt())  # With no thread, which would outlive the test.
 
     rows = counters.load(counters.DEFAULT_FILE)
     series = Series(
-        bench.node, settings, rows, "node7", pods, JobLabels(bench.node, settings, print, tmp_path), bench.now
+        bench.node,
+        settings,
+        rows,
+        "node7",
+        pods,
+        JobLabels(bench.node, settings, print, tmp_path),
+        bench.now,
+        {7: UIDS["a"]}.get,
     )
     by_id = {row.field.id: row.field for row in rows.metrics}
     own = 'namespace="team",container="main",vgpu="{}"{},_9lives="1",app_kubernetes_io_name="say \\"hi\\""'.format

@@ -28,7 +28,7 @@ class Tenanted(HealthBench):
 
     def start(self, systems):
         super().start(systems)
-        self.pods = pods.Pods(self.node, self.settings, self.folder, lambda: None)
+        self.pods = pods.Pods(self.node, self.settings, lambda: None)
         self.jobs = slurm.JobLabels(self.node, self.settings, lambda: None, self.folder)
         self.computed = Computed(self.node, self.health, self.settings)
         self.node.modules.append(self.computed)
@@ -50,7 +50,7 @@ class Tenanted(HealthBench):
     def shown(self, name, having=""):
         """GPU 1's values, by tenant."""
         rows = counters.load(counters.DEFAULT_FILE)
-        series = Series(self.node, self.settings, rows, "node7", self.pods, self.jobs, self.now)
+        series = Series(self.node, self.settings, rows, "node7", self.pods, self.jobs, self.now, {}.get)
         samples = series.of_field(XID) if name is XID else self.computed.samples(name, series, self.now)
         own = ((text, value) for text, value in samples if text.startswith('gpu="1"') and having in text)
         return {"".join(re.findall(rf'{self.kind}="(\w+)"', text)): value for text, value in own}

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hostengine.core.host import parse_bus_id
 from hostengine.core.parts import Parts
 from hostengine.export import pods
+from hostengine.hotplug import processes
 from hostengine.hotplug.holders import take_census
 from hostengine.hotplug.kernel_log import KernelLog
 from tests.properties.inputs import HUGE, chunks, near, pieces, words
@@ -111,7 +112,7 @@ def test_a_cgroup_gives_the_unit_the_container_and_the_job(holders, unit, contai
 @given(st.uuids().map(str), st.sampled_from(["/kubepods/pod{}/a", "/kubepods-besteffort-pod{}.slice"]), st.booleans())
 def test_a_cgroup_gives_the_pod(uid, form, is_systemd):
     spelt = uid.replace("-", "_") if is_systemd else uid
-    assert pods._POD_UID.search(f"0::{form.format(spelt)}\n")[1] == spelt
+    assert processes._POD_UID.search(f"0::{form.format(spelt)}\n")[1] == spelt
 
 
 @given(st.sampled_from(["nvidia0", "nvidia0/gi1", "GPU-1a"]), st.sampled_from(["::", "/vgpu"]), st.integers(0))

@@ -1,0 +1,42 @@
+"""Who uses a GPU."""
+
+from typing import NamedTuple
+
+from hostengine.core.entity import Entity
+from hostengine.core.records import NvmlProcess
+
+
+class Tenant(NamedTuple):
+    """A name is None where it does not apply, is not known, or is hidden."""
+
+    uid: int | None = None
+    user: str | None = None  # The uid's digits, if it has no name.
+    program: str | None = None  # Its arguments may hold secrets, and are never read.
+    job: str | None = None
+    container: str | None = None  # Its name in its pod, or else the first 12 digits of its id.
+    pod: str | None = None
+    namespace: str | None = None
+
+    def as_schedulers_name_it(self) -> "Tenant":
+        """What dcgm-exporter's labels tell of it."""
+        container = self.container if self.pod else None
+        return Tenant(job=self.job, container=container, pod=self.pod, namespace=self.namespace)
+
+
+UNKNOWN = Tenant()
+
+
+class Allocation(NamedTuple):
+    """A scheduler has given a GPU or an instance to this pod or job."""
+
+    tenant: Tenant
+    pod_uid: str | None = None
+
+
+class Occupant(NamedTuple):
+    """One process on a GPU, or an allocation that has no process."""
+
+    tenant: Tenant
+    entity: Entity  # The GPU, or its GPU instance.
+    process: NvmlProcess | None = None
+    is_system: bool = False  # One of the driver's daemons, or a diagnostic of the engine's own.
