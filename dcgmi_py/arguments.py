@@ -47,6 +47,14 @@ def whole_number(text: str) -> int:
     return int(text)
 
 
+def duration(text: str) -> int:
+    """In seconds."""
+    match = re.fullmatch(r"([0-9]{1,9})([smhd]?)", text)
+    if not match or not int(match[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 90, 90s, 10m, 2h or 1d")
+    return int(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}[match[2]]
+
+
 def group_named(name: str | None, exit: int = Exit.NOT_CONFIGURED) -> int | None:
     """A group's id, or None for all GPUs, in the commands where dcgmi also takes the name all_gpus."""
     if name is None or name.lower() in ("all_gpus", "g"):

@@ -389,6 +389,25 @@ class Client:
         """As `select`, with no need of the token. It also takes `entities`, `capability` and `reserved`."""
         return self._http.request("GET", "/v1/selections", None, 0, count=count, **selectors)
 
+    def reserve(self, count: int | None = None, **request: object) -> types.Reservation:
+        """Choose GPUs and reserve them in one step, for `hold_s` or for a `process`. With `wait_s` it may be queued.
+
+        It takes the selectors of `selection`, and `shared`. `dcgmi_py.reservations.this_process` gives a `process`.
+        """
+        return self._http.change_as_user("POST", "/v1/reservations", {"count": count, **request})
+
+    def reservations(self) -> list[types.Reservation]:
+        """Those that are held and those that wait, in the order of their arrival."""
+        return self._http.read_secrets("/v1/reservations")
+
+    def reservation(self, reservation: int) -> types.Reservation:
+        """One that is held or waits. One that has ended is refused as unknown."""
+        return self._http.request("GET", f"/v1/reservations/{_segment(reservation)}")
+
+    def end_reservation(self, reservation: int) -> None:
+        """Free its GPUs or its place in the queue. No process is signalled."""
+        self._http.request("DELETE", f"/v1/reservations/{_segment(reservation)}")
+
     def profiling(self) -> types.Profiling:
         """Whether the sampling of profiling counters is paused."""
         return self._http.request("GET", "/v1/profiling")

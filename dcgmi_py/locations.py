@@ -10,6 +10,7 @@ API_PORT = 5555
 SYSTEM_STATE_DIR = "/var/lib/hostengine"
 SOCKET = "/run/hostengine/socket"
 SIMULATED_HEADER = "hostengine-simulated"
+RESERVATION_MEMFD = "hostengine-reservation-"  # The start of its name. A key follows.
 
 
 def default_state_dir(simulated: bool = False) -> str:

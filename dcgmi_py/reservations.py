@@ -1,53 +1,76 @@
-"""The locks by which the `run` commands of one machine keep off each other's GPUs.
-
-A lock is a Unix socket, bound to an abstract name that has the GPU's UUID in it. It needs no file and no token,
-outlives a restart of the engine, and is freed when the last process that holds it ends, in whatever way. Each GPU has
-one exclusive lock, and numbered ones for the commands that share it.
-"""
+"""A client's side of a reservation: showing the engine its process, and waiting in the queue."""
 
 from __future__ import annotations
 
-import socket
-from collections.abc import Mapping
-from contextlib import ExitStack
+import os
+import time
 
-EXCLUSIVE = 0
-SHARED = range(1, 65)
+from dcgmi_py import Client, Refused, Unreachable
+from dcgmi_py.exits import Exit, Failure
+from dcgmi_py.kernel_files import read_text
+from dcgmi_py.locations import RESERVATION_MEMFD
+from dcgmi_py.output import counted, note, timestamp
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from dcgmi_py.types import Reservation
 
-def held_locks(uuid: str) -> set[int]:
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-        return {lock for lock in (EXCLUSIVE, *SHARED) if probe.connect_ex(_name(uuid, lock)) == 0}
-
-
-def next_shared_lock(held: set[int]) -> int | None:
-    if EXCLUSIVE in held:
-        return None
-    return next((lock for lock in SHARED if lock not in held), None)
+POLL_S = 0.5
 
 
-def reserve(seen: Mapping[str, set[int]], shares: bool) -> list[socket.socket] | None:
-    """Locks all of these GPUs or none. `seen` has the locks that each had when it was chosen.
-
-    Returns None if another command has taken a lock since, because the choice is then out of date.
-    """
-    with ExitStack() as undo:
-        taken = []
-        for uuid in sorted(seen):  # Always in the same order, so that one of two competing commands succeeds.
-            lock = next_shared_lock(seen[uuid]) if shares else EXCLUSIVE
-            if lock is None:
-                return None
-            taken.append(undo.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)))
-            try:
-                taken[-1].bind(_name(uuid, lock))
-            except OSError:
-                return None
-            if held_locks(uuid) - seen[uuid] - {lock}:
-                return None
-        undo.pop_all()
-    return taken
+def this_process() -> dict[str, object]:
+    """The `process` of a request. The reservation lasts until this one has ended, and all that inherit its memfd."""
+    key = os.urandom(16).hex()
+    os.memfd_create(RESERVATION_MEMFD + key, 0)
+    started = int(read_text("/proc/self/stat").rpartition(")")[2].split()[19])
+    return {"pid": os.getpid(), "started": started, "key": key}
 
 
-def _name(uuid: str, lock: int) -> str:
-    name = f"\0hostengine/reserved/{uuid}"
-    return name if lock == EXCLUSIVE else f"{name}/{lock}"
+def wait_for_turn(client: Client, reservation: Reservation, deadline: float) -> Reservation:
+    """Returns it once it is held. To leave the queue, this process only has to end. `deadline` is monotonic."""
+    shown = None
+    while reservation["state"] == "waiting":
+        if reservation["place"] != shown:
+            shown = reservation["place"]
+            reason = f": {reservation['reason']}" if reservation["reason"] else ""
+            note(f"waiting at place {shown} in the queue{reason}")
+        reservation = _next_state(client, reservation, deadline)
+    return reservation
+
+
+def _next_state(client: Client, last: Reservation, deadline: float) -> Reservation:
+    is_engine_away = False
+    while True:
+        time.sleep(POLL_S)
+        try:
+            return client.reservation(last["id"])
+        except Unreachable as error:
+            if time.monotonic() >= deadline:
+                raise
+            if not is_engine_away:
+                note(f"your place is kept until the engine is back: {error}")
+            is_engine_away = True
+        except Refused as refusal:
+            if refusal.code != "unknown_reservation":
+                raise
+            if time.monotonic() >= deadline:
+                reason = last["reason"] or "others were ahead"
+                raise Refused(409, "too_few_gpus", f"the time to wait is over: {reason}") from None
+            raise Failure(Exit.INSUFFICIENT_SIZE, f"reservation {last['id']} was ended while it waited") from None
+
+
+def describe(reservation: Reservation) -> str:
+    """As in `reserved by ada for pid 7 (python)`."""
+    if reservation["state"] == "waiting":
+        words = [f"place {reservation['place']} for {counted(reservation['count'], 'GPU')}, asked"]
+    else:
+        words = ["shared" if reservation["shared"] else "reserved"]
+    if reservation["user"]:
+        words.append(f"by {reservation['user']}")
+    if reservation["pid"]:
+        words.append(f"for pid {reservation['pid']}")
+    if reservation["program"]:
+        words.append(f"({reservation['program']})")
+    if reservation["state"] == "held" and reservation["expires"]:
+        words.append(f"until {timestamp(reservation['expires'])}")
+    return "".join(character if character.isprintable() else "?" for character in " ".join(words))

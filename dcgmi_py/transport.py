@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 CONNECT_S = 5
 LONGEST_S = 2_000_000  # A socket counts its timeout in milliseconds, in 31 bits.
+USER_CHANGE_EXTRA_S = 20  # It may wait for its turn, and then for a GPU that does not answer.
 STREAM_SILENCE_S = 15  # The engine says something every 5 s.
 
 
@@ -65,6 +66,11 @@ class Transport:
         token_use = TokenUse.NEVER if method == "GET" else self._token_for_changes
         with self._exchange(method, path, body, query, self._timeout_s + extra_s, token_use) as response:
             return json.loads(response.read() or "null")
+
+    def change_as_user(self, method: str, path: str, body: object) -> Any:
+        """A change that a local user may make without the token, also over TCP."""
+        with self._exchange(method, path, body, {}, self._timeout_s + USER_CHANGE_EXTRA_S, TokenUse.IF_ANY) as response:
+            return json.loads(response.read())
 
     def require_token_if_remote(self) -> None:
         if self._token is None and not locations.is_loopback(self._host):
@@ -143,7 +149,9 @@ class Transport:
                 self.simulated = response.getheader(locations.SIMULATED_HEADER) == "true"
                 if response.status == 401:
                     if not token:
-                        raise tokens.unauthorized("only your own groups and jobs can be changed without the token")
+                        raise tokens.unauthorized(
+                            "only your own groups, jobs and reservations can be changed without the token"
+                        )
                     raise tokens.unauthorized(f"{token_file or 'the given token'} is not this engine's token")
                 if response.status >= 300:
                     error = json.load(response)

@@ -460,6 +460,28 @@ class Selection(TypedDict):
     gpus: list[int]
 
 
+class Reservation(TypedDict):
+    """GPUs that are kept for a process or for a time, or a place in the queue for some.
+
+    `uid`, `user` and `program` are null for a caller who may not see them, and where they are not known.
+    """
+
+    id: int
+    state: Literal["held", "waiting"]
+    gpus: list[int]
+    uuids: list[str]
+    count: int
+    shared: bool
+    place: int | None  # In the queue, from 1.
+    reason: str | None  # Why it waits.
+    pid: int | None
+    uid: int | None
+    user: str | None
+    program: str | None
+    since: float  # When it got its state.
+    expires: float | None
+
+
 class Profiling(TypedDict):
     paused: bool
 

@@ -112,6 +112,7 @@ async def _run(options: Options) -> None:
         commands = Commands((*PYTHON, "hostengine.sim.worker", str(root)), (*PYTHON, "hostengine.sim.write"))
     scheduler = create_scheduler(options, root)
     modules = Modules(engine, options.actions_dir, root, commands, scheduler)
+    modules.reservations.quota = options.reservation_quota
     reloader = Reloader(engine, modules, options)
     page = Page(engine, modules, export, chosen, root)
     api = create_app(Services(engine, modules), state.token, engine.about.simulated)

@@ -5,9 +5,9 @@ import json
 import os
 
 from dcgmi_py import Client
-from dcgmi_py.arguments import add_format
+from dcgmi_py.arguments import add_format, duration
 from dcgmi_py.output import print_json
-from dcgmi_py.selection import add_selectors, choose
+from dcgmi_py.selection import add_selectors, reserve, selectors
 
 EXAMPLE = "dcgmi_py select -n 2 --capability 8.0 --format env"
 COMPOSE = """\
@@ -22,13 +22,24 @@ deploy:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_selectors(parser)
+    help = "only GPUs that nobody uses; the default with --hold or --wait, unless --min-free-memory is given"
+    parser.add_argument("--idle", action="store_true", help=help)
+    parser.add_argument("--hold", metavar="TIME", type=duration, help="reserve them for this long, as in 60 or 10m")
     add_format(parser, "env", "docker", "cdi", "compose")
 
 
 def run(client: Client, arguments: argparse.Namespace) -> None:
     # Outside a job, CUDA_VISIBLE_DEVICES may be what an earlier `select` printed.
-    chosen = choose(client, arguments, idle=False, is_confined="SLURM_JOB_ID" in os.environ)
-    gpus = [gpu for gpu, _ in chosen]
+    is_confined = "SLURM_JOB_ID" in os.environ
+    reserves = bool(arguments.hold or arguments.wait)
+    idle = arguments.idle or (reserves and not arguments.min_free_memory)
+    wanted = selectors(client, arguments, idle=idle, is_confined=is_confined)
+    if reserves:
+        is_shared = not (idle or arguments.hold)
+        chosen = reserve(client, wanted, arguments.wait, hold_s=arguments.hold, shared=is_shared)["gpus"]
+    else:
+        chosen = client.selection(**wanted)["gpus"]
+    gpus = [client.gpu(number) for number in chosen]
     if arguments.format == "json":
         print_json(gpus)
         return

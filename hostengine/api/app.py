@@ -19,6 +19,7 @@ from hostengine.api import (
     policy,
     profiling,
     repairs,
+    reservations,
     samples,
     sse,
     topology,
@@ -44,6 +45,7 @@ ROUTERS = (
     diagnostics.router,
     devices.router,
     repairs.router,
+    reservations.router,
 )
 ROUTES = [route for router in ROUTERS for route in router.routes if isinstance(route, APIRoute)]
 

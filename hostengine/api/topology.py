@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query
 from dcgmi_py import types
 from hostengine.api.inputs import NEEDS_TOKEN, TheCaller, TheServices, split_list
 from hostengine.core.definitions import ALL_GPUS
-from hostengine.services.topology import Capability, Criterion, NewSelection, SelectionSize, Selectors
+from hostengine.services.topology import Capability, Criterion, Mebibytes, NewSelection, SelectionSize, Selectors
 
 router = APIRouter(prefix="/v1", tags=["topology"])
 
@@ -30,7 +30,7 @@ async def get_nvlinks(services: TheServices, caller: TheCaller, gpu: str) -> typ
 
 @router.post("/selections", **NEEDS_TOKEN)
 async def select(services: TheServices, caller: TheCaller, body: NewSelection) -> types.Selection:
-    """Chooses among a group's whole GPUs that can take work and have no health failure. It reserves nothing."""
+    """Chooses among a group's whole GPUs that are healthy, can take work and are not reserved. It reserves nothing."""
     return await services.topology.select(caller, body)
 
 
@@ -44,7 +44,7 @@ async def get_selection(
     entities: Annotated[list[str] | None, Query(description="Exactly these, in place of a count")] = None,
     capability: Annotated[Capability | None, Query(description="The lowest")] = None,
     reserved: Annotated[list[str] | None, Query(description="UUIDs to leave out")] = None,
-    shared: Annotated[list[str] | None, Query(description="UUIDs that count as busy")] = None,
+    min_free_mib: Annotated[Mebibytes, Query(description="On each GPU")] = 0,
     idle: Annotated[bool, Query(description="Leave out the GPUs that are busy")] = False,
     outside: Annotated[list[str] | None, Query(description="UUIDs that the caller has not been given")] = None,
 ) -> types.Selection:
@@ -56,7 +56,7 @@ async def get_selection(
         entities=split_list(entities),
         capability=capability,
         reserved=split_list(reserved),
-        shared=split_list(shared),
+        min_free_mib=min_free_mib,
         idle=idle,
         outside=split_list(outside),
     )

@@ -21,6 +21,7 @@ class Code(StrEnum):
     UNKNOWN_LEASE = auto()
     UNKNOWN_MAINTENANCE = auto()
     UNKNOWN_REPAIR = auto()
+    UNKNOWN_RESERVATION = auto()
     NOT_A_MEMBER = auto()
     DETACHED = auto()
     DUPLICATE = auto()

@@ -25,10 +25,14 @@ JOB_NAME_LENGTH = 64
 RUNNING_JOBS = 256
 JOBS = 1024
 PROCESSES = 256
+RESERVATIONS = 1024  # Held and waiting.
+HOLD_S = 86_400
+QUEUED_S = 366 * 86_400
 
 # For each caller who is not an admin.
 USER_GROUPS = 64  # And as many field groups and watches, which last as long.
 USER_GROUP_S = 14 * 86_400
+USER_RESERVATIONS = 64
 USER_JOBS = 64
 USER_RUNNING_JOBS = 32
 USER_JOB_S = 62 * 86_400

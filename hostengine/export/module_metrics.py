@@ -193,3 +193,14 @@ def jobs_running(scrape: Scrape) -> int:
 @METRICS.add("Values that a drill replaces.")
 def injected_values(scrape: Scrape) -> int:
     return sum(len(scrape.node.injected(entity, scrape.now)) for entity in scrape.node.injections)
+
+
+@METRICS.add("How many reservations have the GPU. More than 1 means that they share it.", *GPU)
+def gpu_reservations(scrape: Scrape) -> Rows:
+    counts = Counter(uuid for each in scrape.modules.reservations.held.values() for uuid in each.uuids)
+    return ((*of_gpu(gpu), counts[gpu.uuid]) for gpu in scrape.node.inventory.attached if gpu.uuid)
+
+
+@METRICS.add("How many commands wait in the queue for GPUs.")
+def reservations_waiting(scrape: Scrape) -> Rows:
+    yield (len(scrape.modules.reservations.waiting),)

@@ -31,8 +31,9 @@ from hostengine.modules.latch import Latch
 from hostengine.modules.maintenance import MAINTENANCES, Maintenances, Peers
 from hostengine.modules.policy import Actions, Policies, Resetter
 from hostengine.modules.profiling import PAUSED_IN_BOOT, Profiling
+from hostengine.modules.reservations import RESERVATIONS, Reservations
 from hostengine.modules.tenants import Tenants
-from hostengine.modules.topology import Fitness
+from hostengine.modules.topology import Fitness, Survey
 from hostengine.schedulers.scheduler import Scheduler
 from hostengine.workflows.drains import DRAINS, Drains
 
@@ -50,6 +51,7 @@ TABLES: tuple[AnyTable, ...] = (
     MAINTENANCES,
     PAUSED_IN_BOOT,
     REPORTS,
+    RESERVATIONS,
     TARGETS,
 )
 
@@ -91,6 +93,8 @@ class Modules:
         node.modules += [DeclaredGroups(node), ConfigWarnings(node, time.monotonic())]
         node.modules += [self.health, self.policies, self.actions, self.config, self.jobs, self.diagnostics]
         node.modules += [self.operations, Expiry(node), Profiling(node)]
+        self.reservations = Reservations(engine, partial(Survey.take, node, self.fitness))
+        node.modules += [self.reservations]
         self.repairs: repair.Repairs | None = None
         if self.drains:
             peers = repair.Peers(self.health, self.resets, self.config, self.diagnostics, self._start_diagnostic)

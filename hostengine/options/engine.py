@@ -26,6 +26,7 @@ from hostengine.collectors.checks import CheckSettings
 from hostengine.core.entity import GPU
 from hostengine.export.settings import ExportSettings
 from hostengine.modules.repair.settings import Level
+from hostengine.modules.reservations import Quota
 from hostengine.options import config, exporter, values
 from hostengine.options.config import Config
 from hostengine.options.values import LOOPBACK, Address
@@ -53,6 +54,7 @@ class Options:
     debug: bool
     log_as_json: bool
     expect_gpus: int
+    reservation_quota: Quota
     scheduler: str | None
     node_name: str | None  # Only if it was given, as each scheduler has a default of its own.
     repair: Level
@@ -157,6 +159,7 @@ def _options(
         debug=given.debug,
         log_as_json=given.log_format == "json",
         expect_gpus=given.expect_gpus,
+        reservation_quota=Quota(given.reserve_max_gpus, given.reserve_max_seconds),
         scheduler=given.scheduler,
         node_name=given.node_name,
         repair=Level(given.repair),
@@ -278,6 +281,18 @@ def _parser() -> argparse.ArgumentParser:
         default=0,
         metavar="N",
         help="fewer bound GPUs than this is a failure of the node",
+    )
+    add(
+        "--reserve-max-gpus",
+        type=values.whole_number(1, 1024),
+        metavar="N",
+        help="how many GPUs one user may have reserved at a time (default: all)",
+    )
+    add(
+        "--reserve-max-seconds",
+        type=values.whole_number(1, 366 * 86_400),
+        metavar="SECONDS",
+        help="a user's reservation ends after this long, though its command goes on (default: with its command)",
     )
     add("--scheduler", choices=("slurm", "kubernetes"), help="where this node's health is shown, and it is drained")
     add("--node-name", type=_node_name, metavar="NAME", help="its name there (default: $NODE_NAME, or the host's name)")

@@ -22,6 +22,7 @@ from hostengine.services.node import NodeService
 from hostengine.services.policies import PolicyService
 from hostengine.services.profiling import ProfilingService
 from hostengine.services.repairs import RepairService
+from hostengine.services.reservations import ReservationService
 from hostengine.services.samples import SampleService
 from hostengine.services.topology import TopologyService
 from hostengine.services.turns import Turns
@@ -46,6 +47,7 @@ class Services:
         self.policies = PolicyService(engine, modules, budgets)
         self.profiling = ProfilingService(engine, modules, budgets)
         self.repairs = RepairService(engine, modules, budgets)
+        self.reservations = ReservationService(engine, modules, budgets)
         self.samples = SampleService(engine, modules, budgets)
         self.topology = TopologyService(engine, modules, budgets)
         self.watches = WatchService(engine, modules, budgets)

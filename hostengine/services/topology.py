@@ -12,6 +12,7 @@ from hostengine.collectors.ports import gpudirect
 from hostengine.core import limits
 from hostengine.core.definitions import ALL_GPUS
 from hostengine.core.inventory import Gpu
+from hostengine.core.selection import Wish
 from hostengine.modules import topology
 from hostengine.services.callers import Caller
 from hostengine.services.inputs import Input
@@ -23,6 +24,7 @@ _SYSFS_THREAD = ThreadPoolExecutor(1, "topology")  # Its own, so that a read whi
 SelectionSize = Annotated[int, Field(ge=1, le=limits.LIST_LENGTH)]
 Criterion = Literal["topology", "load"]
 Capability = Annotated[str, Field(pattern=r"^[0-9]{1,2}(\.[0-9]{1,2})?$")]
+Mebibytes = Annotated[int, Field(ge=0, le=2**30)]
 Texts = Annotated[list[str], Field(max_length=limits.LIST_LENGTH)]
 
 
@@ -32,18 +34,33 @@ class NewSelection(Input):
     group: int = ALL_GPUS
 
 
-class Selectors(Input):
-    """The module's `Wish` explains each."""
+class Wanted(Input):
+    """Give `count`, or exactly the `entities`. `outside` has the UUIDs that the caller may not use."""
 
     count: SelectionSize | None = None
     by: Criterion = "topology"
     group: int = ALL_GPUS
     entities: Texts = Field(default=[])
     capability: Capability | None = None
-    reserved: Texts = Field(default=[])
-    shared: Texts = Field(default=[])
+    min_free_mib: Mebibytes = 0
     idle: bool = False
     outside: Texts = Field(default=[])
+
+    def wish(self) -> Wish:
+        return Wish(
+            size=self.count,
+            by=self.by,
+            group=self.group,
+            entities=tuple(self.entities),
+            capability=self.capability,
+            min_free_mib=self.min_free_mib,
+            idle=self.idle,
+            outside=tuple(self.outside),
+        )
+
+
+class Selectors(Wanted):
+    reserved: Texts = Field(default=[])
 
 
 class TopologyService(Service):
@@ -73,8 +90,14 @@ class TopologyService(Service):
         return await self.get_selection(caller, Selectors(count=new.count, by=new.by, group=new.group))
 
     async def get_selection(self, caller: Caller, selectors: Selectors) -> types.Selection:
-        wish = topology.Wish(selectors.count, **selectors.model_dump(exclude={"count"}))
-        return await topology.select(self._node, wish, self._modules.fitness, self._budgets.reader(caller))
+        wish = selectors.wish()
+        gpus = topology.candidates(self._node, wish)
+        await self._modules.reservations.drop_ended()
+        survey = await topology.Survey.take(self._node, self._modules.fitness, self._budgets.reader(caller), gpus)
+        claims = self._modules.reservations.claims()
+        claims = claims._replace(reserved={*claims.reserved, *selectors.reserved})
+        chosen = await survey.pick(wish, claims, survey.judge(wish, claims))
+        return types.Selection(gpus=[gpu.id for gpu in chosen])
 
     async def _networks(self, gpus: list[Gpu]) -> dict[Gpu, gpudirect.Network] | None:
         """None if sysfs does not answer."""

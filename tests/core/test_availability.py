@@ -2,7 +2,7 @@ import pytest
 
 from hostengine.core.fields import Missing, named
 from hostengine.core.records import PROCESSES, NvmlProcess
-from hostengine.modules.topology.availability import FIELDS, why_busy, why_unusable
+from hostengine.modules.topology.availability import FIELDS, why_busy, why_closed, why_full, why_unknown
 
 JOB = (NvmlProcess(7, 2**20, 0, 0),)
 DISPLAY = (NvmlProcess(7, 4 * 2**20, 0, 0, is_graphics_only=True),)
@@ -12,6 +12,10 @@ IDLE = {"COMPUTE_MODE": 0, "FB_TOTAL": 81_559, "FB_RESERVED": 480, "FB_USED": 0,
 def values(processes=(), **changes):
     fields = {named(name): value for name, value in (IDLE | changes).items()}
     return dict.fromkeys(FIELDS, Missing.NOT_SUPPORTED) | fields | {PROCESSES.id: processes}
+
+
+def why_unusable(values, is_claimed=False):
+    return why_unknown(values) or why_closed(values) or why_full(values, is_claimed)
 
 
 @pytest.mark.parametrize(

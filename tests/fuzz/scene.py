@@ -1,7 +1,9 @@
 """For each operation a request that succeeds, with all that it names. A new route needs its query or body here."""
 
+from contextlib import suppress
 from itertools import count, cycle
 
+from dcgmi_py import Refused
 from tests.harness import POWER, TEMP, until
 
 PLAIN, DIVIDED, FAULTY, SPARE = 0, 1, 2, 4  # Slots.
@@ -50,6 +52,9 @@ class Scene:
         for slot in client.slots():
             if slot["present"] and not slot["driver"]:
                 client.bind(slot["pci_bus_id"])
+        for reservation in client.reservations():
+            with suppress(Refused):  # Its time may be over by now.
+                client.end_reservation(reservation["id"])
         for watch in client.watches()[:-1]:
             client.delete_watch(watch["id"])
         for job in client.jobs()[:-3]:
@@ -91,6 +96,7 @@ class Scene:
             "finish_lease": {"blames": [{"gpu": PLAIN, "kind": "slow_node", "message": "slow"}]},
             "finish_maintenance": {"exit_code": 0},
             "inject": {"value": 90, "duration_s": 5},
+            "reserve": {"count": 1, "by": "load", "shared": True, "min_free_mib": 1, "hold_s": 60},
             "reset": operation,
             "select": {"count": 1, "by": "topology", "group": 0},
             "set_config": {
@@ -181,6 +187,9 @@ class Scene:
             self._machine.raise_xid(FAULTY, next(self._fatal_xids))
         until(lambda: self._client.repairs()[-1]["needs_person"])
         return self._client.repairs()[-1]["id"]
+
+    def _reservation(self):
+        return self._client.reserve(1, shared=True, hold_s=60)["id"]
 
     def _watch(self):
         return self._client.create_watch(0, [TEMP], interval_s=1, max_age_s=60)["id"]

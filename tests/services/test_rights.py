@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import os
 import re
+from dataclasses import replace
 from unittest.mock import Mock
 
 import httpx
@@ -31,16 +32,18 @@ READS = {name for name in OPERATIONS if name.startswith(("get_", "list_", "strea
 GROUPS = {"create_group", "delete_group", "add_to_group", "remove_from_group"}
 WATCHES = {"create_field_group", "delete_field_group", "create_watch", "delete_watch"}
 JOBS = {"start_job", "stop_job", "delete_job", "watch_processes", "unwatch_processes"}
+RESERVATIONS = {"reserve", "end_reservation"}
 
 ROWS = {
     "the token's holder": (rest(TokenCheck.RIGHT, address=REMOTE), set(OPERATIONS)),
     "root on the socket": (rest(uid=0), set(OPERATIONS)),
     "root on the socket, DCGM": (dcgm(uid=0), set(OPERATIONS)),
-    "another user": (rest(uid=USER), READS | GROUPS | JOBS),
-    "another user, DCGM": (dcgm(uid=USER), READS | GROUPS | JOBS | WATCHES),
+    "another user": (rest(uid=USER), READS | GROUPS | JOBS | RESERVATIONS),
+    "another user, DCGM": (dcgm(uid=USER), READS | GROUPS | JOBS | RESERVATIONS | WATCHES),
     "root with a wrong token": (rest(TokenCheck.WRONG, uid=0), READS),
     "remote": (rest(address=REMOTE), READS),
-    "loopback": (rest(address="127.0.0.1"), READS),
+    "loopback": (rest(address="127.0.0.1"), READS | {"reserve"}),
+    "this machine, by its name": (replace(rest(address=REMOTE), has_own_address=True), READS | {"reserve"}),
     "remote, DCGM": (dcgm(address=REMOTE, persists=True), READS | GROUPS | WATCHES),
     "loopback, DCGM": (loopback(), READS | GROUPS | WATCHES | JOBS | {"set_health_watch"}),
     "mapped loopback, DCGM": (dcgm(address="::ffff:127.0.0.2"), READS | GROUPS | WATCHES | JOBS | {"set_health_watch"}),
@@ -96,7 +99,7 @@ def test_the_routes_the_operations_and_the_table_agree():
 async def ask(app, route, **options):
     (method,) = route.methods
     path = re.sub(r"\{.*?\}", "0", route.path)
-    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), trust_env=False) as client:
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app, client=(REMOTE, 1)), trust_env=False) as client:
         return await client.request(method, f"http://localhost{path}", params={"entities": "0"}, **options)
 
 

@@ -66,7 +66,7 @@ def test_run_shares_a_busy_gpu_only_when_asked(engine, spawn):
         sharing = [spawn(engine.cli_command("run", "--share", "-i", 0, "--", *SHOW), **pipes) for _ in range(2)]
         assert [each.stdout.readline().strip() for each in sharing] == [uuids[0]] * 2
     assert "--share" not in engine.cli("run", "-i", 2, "--", *SHOW, exits=225).stderr  # It would not help.
-    assert "another command has it" in engine.cli("run", "-i", 0, "--", *SHOW, exits=225).stderr
+    assert "it is reserved" in engine.cli("run", "-i", 0, "--", *SHOW, exits=225).stderr
     assert "it is reserved" in engine.cli("run", "--share", "-i", 2, "--", *SHOW, exits=225).stderr
 
 
@@ -90,3 +90,19 @@ def test_run_keeps_to_the_gpus_that_it_was_given(engine):
     run(engine.cli_command("select", "-n", 2), env=environment)
     report = run(engine.cli_command("select", "-n", 2), exits=225, env=environment | {"SLURM_JOB_ID": "7"}).stderr
     assert "GPU 0: it is outside" in report
+
+
+def test_a_selection_can_be_held_and_a_wait_can_be_limited(engine):
+    def cli(*words, exits=0):
+        return run(engine.cli_command(*words), exits, env={"PATH": os.defpath})
+
+    with engine.machine.job(0):
+        assert "it is busy" in cli("select", "--idle", "-i", 0, exits=225).stderr
+        first, second = (cli("select", "--hold", "10m", "--format", "docker").stdout for _ in range(2))
+        assert first != second
+        assert [sample.value for sample in engine.series("hostengine_gpu_reservations")] == [0, 1, 1]
+        late = cli("run", "--wait", 1, "--optional", "--", "sh", "-c", 'echo "<$CUDA_VISIBLE_DEVICES>"')
+        assert (late.stdout, "place 1" in late.stderr, "time to wait is over" in late.stderr) == ("<>\n", True, True)
+        assert cli("select", "--wait", "--min-free-memory", "1.5G").stdout.startswith("GPU 0")
+    assert "not a size" in cli("select", "--min-free-memory", 20, exits=1).stderr
+    assert engine.cli("reservations", "--end", 1).stdout.count("reserved by") == 1

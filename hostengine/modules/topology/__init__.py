@@ -2,6 +2,6 @@
 
 from hostengine.modules.topology.links import nvlinks
 from hostengine.modules.topology.paths import of_gpu, of_group
-from hostengine.modules.topology.selection import Fitness, Wish, select
+from hostengine.modules.topology.selection import Fitness, Survey, candidates
 
-__all__ = ["Fitness", "Wish", "nvlinks", "of_gpu", "of_group", "select"]
+__all__ = ["Fitness", "Survey", "candidates", "nvlinks", "of_gpu", "of_group"]

@@ -1,10 +1,11 @@
 """Chooses GPUs: healthy ones that can take work, and of those the closest or the least busy."""
 
 import asyncio
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from functools import cache
 from itertools import combinations
 from math import comb
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from dcgmi_py import types
 from hostengine.core import occupancy
@@ -14,6 +15,7 @@ from hostengine.core.fields import named
 from hostengine.core.inventory import Gpu
 from hostengine.core.node import Node
 from hostengine.core.records import PATHS, PROCESSES
+from hostengine.core.selection import Claims, Objection, Obstacle, Verdict, Wish
 from hostengine.engine.requests import ReadFields
 from hostengine.modules.topology import availability
 from hostengine.modules.topology.paths import Values, take_survey, topology_of
@@ -32,81 +34,99 @@ class Fitness(NamedTuple):
     faults: Callable[[Gpu, Values], list[str]]
 
 
-class Wish(NamedTuple):
-    size: int | None
-    by: str
-    group: int
-    entities: Sequence[str] = ()  # Exactly these, in place of a count.
-    capability: str | None = None  # The lowest, as in 8.0.
-    reserved: Sequence[str] = ()  # UUIDs to leave out.
-    shared: Sequence[str] = ()  # UUIDs that count as busy.
-    idle: bool = False  # Leave out the busy ones.
-    outside: Sequence[str] = ()  # UUIDs that the caller has not been given.
-
-
-async def select(node: Node, wish: Wish, fitness: Fitness, read: ReadFields) -> types.Selection:
+def candidates(node: Node, wish: Wish) -> list[Gpu]:
     if (wish.size is None) != bool(wish.entities) or (wish.entities and wish.group):
         raise Refusal(Code.INVALID, "give either a count, with a group if need be, or entities")
     named = node.find(wish.entities)
     if any(entity.kind != GPU for entity in named):
         raise Refusal(Code.NOT_SUPPORTED, "only whole GPUs can be chosen")
     pool = node.members(wish.group) if wish.group else [*node.inventory.gpus.values()]
-    candidates = [node.registry.gpus[entity] for entity in named] or pool
-    fields = [UTILISATION, CAPABILITY, *availability.FIELDS, *fitness.fields]
-    survey = await take_survey(read, [gpu for gpu in candidates if gpu.is_attached], fields)
-    fit: dict[Gpu, Values] = {}
-    excluded: dict[Gpu, str] = {}
-    for gpu in candidates:
-        objection = _objection(gpu, survey.get(gpu), wish, fitness)
-        if objection:
-            excluded[gpu] = objection
-        else:
-            fit[gpu] = survey[gpu]
-    count = wish.size or max(1, len(candidates))
-    if len(fit) < count:
-        raise _too_few(node, count, len(fit), excluded)
-    if wish.entities:
-        return types.Selection(gpus=[gpu.id for gpu in fit])
-    if wish.by == "load":
-        by_load = sorted(fit, key=lambda gpu: _load(fit[gpu], gpu.uuid in wish.shared))
-        return types.Selection(gpus=[gpu.id for gpu in by_load[:count]])
-    ids = [gpu.id for gpu in fit]
-    busy = {gpu.id for gpu in fit if gpu.uuid in wish.shared or occupancy.is_occupied(fit[gpu])}
-    return types.Selection(gpus=await asyncio.to_thread(closest, ids, count, closeness_of(fit), busy))
+    return [node.registry.gpus[entity] for entity in named] or pool
 
 
-def _too_few(node: Node, wanted: int, available: int, excluded: Mapping[Gpu, str]) -> Refusal:
-    sentences = [f"{wanted} GPUs are wanted, and {available} can be chosen"]
-    sentences += [f"GPU {gpu.id}: {reason}" for gpu, reason in excluded.items()]
-    driver = node.supervisor.status
-    if driver.reason:
-        sentences.append(f"The driver is {driver.state}: {driver.reason}")
-    return Refusal(Code.TOO_FEW_GPUS, ". ".join(sentences))
+class Survey:
+    """Fresh values of the GPUs, and the choices that follow from them."""
+
+    def __init__(self, node: Node, fitness: Fitness, values: Mapping[Gpu, Values]) -> None:
+        self._node = node
+        self._values = values
+        self._faults = cache(lambda gpu: fitness.faults(gpu, values[gpu]))
+
+    @classmethod
+    async def take(cls, node: Node, fitness: Fitness, read: ReadFields, gpus: Iterable[Gpu]) -> Self:
+        fields = [UTILISATION, CAPABILITY, *availability.FIELDS, *fitness.fields]
+        return cls(node, fitness, await take_survey(read, [gpu for gpu in gpus if gpu.is_attached], fields))
+
+    def judge(self, wish: Wish, claims: Claims) -> Verdict:
+        gpus = candidates(self._node, wish)
+        verdict = Verdict(wish.size or max(1, len(gpus)), [], {})
+        for gpu in gpus:
+            objection = self._objection(gpu, wish, claims)
+            if objection:
+                verdict.excluded[gpu] = objection
+            else:
+                verdict.fit.append(gpu)
+        return verdict
+
+    def too_few(self, verdict: Verdict) -> Refusal:
+        wanted = "1 GPU is" if verdict.wanted == 1 else f"{verdict.wanted} GPUs are"
+        sentences = [f"{wanted} wanted, and {len(verdict.fit)} can be chosen"]
+        sentences += [f"GPU {gpu.id}: {objection.reason}" for gpu, objection in verdict.excluded.items()]
+        driver = self._node.supervisor.status
+        if driver.reason:
+            sentences.append(f"The driver is {driver.state}: {driver.reason}")
+        return Refusal(Code.TOO_FEW_GPUS, ". ".join(sentences))
+
+    async def pick(self, wish: Wish, claims: Claims, verdict: Verdict) -> list[Gpu]:
+        if not verdict.is_met:
+            raise self.too_few(verdict)
+        if wish.entities:
+            return verdict.fit
+        fit = {gpu: self._values[gpu] for gpu in verdict.fit}
+        if wish.by == "load":
+            return sorted(fit, key=lambda gpu: _load(fit[gpu], gpu.uuid in claims.shared))[: verdict.wanted]
+        by_id = {gpu.id: gpu for gpu in fit}
+        busy = {gpu.id for gpu in fit if gpu.uuid in claims.shared or occupancy.is_occupied(fit[gpu])}
+        ids = await asyncio.to_thread(closest, [*by_id], verdict.wanted, closeness_of(fit), busy)
+        return [by_id[number] for number in ids]
+
+    def _objection(self, gpu: Gpu, wish: Wish, claims: Claims) -> Objection | None:
+        if gpu.uuid in wish.outside:
+            return Objection(Obstacle.UNSUITED, "it is outside your CUDA_VISIBLE_DEVICES, job or container")
+        if gpu.state is not State.OK:
+            return Objection(Obstacle.OUT_OF_SERVICE, f"it is {gpu.state}")
+        values = self._values.get(gpu)
+        if not values:
+            return Objection(Obstacle.OUT_OF_SERVICE, "it does not answer")
+        shortfall = (
+            _capability_shortfall(values, wish.capability)
+            or availability.why_too_small(values, wish.min_free_mib)
+            or availability.why_closed(values)
+        )
+        if shortfall:
+            return Objection(Obstacle.UNSUITED, shortfall)
+        faults = self._faults(gpu)
+        outage = faults[0] if faults else availability.why_unknown(values)
+        if outage:
+            return Objection(Obstacle.OUT_OF_SERVICE, outage)
+        use = _why_taken(str(gpu.uuid), values, wish, claims)
+        return Objection(Obstacle.TAKEN, use) if use else None
 
 
-def _objection(gpu: Gpu, values: Values | None, wish: Wish, fitness: Fitness) -> str | None:
-    if gpu.state is not State.OK:
-        return f"it is {gpu.state}"
-    if not values:
-        return "it does not answer"
-    if gpu.uuid in wish.outside:
-        return "it is outside your CUDA_VISIBLE_DEVICES, job or container"
-    shortfall = _capability_shortfall(values, wish.capability)
-    if shortfall:
-        return shortfall
-    faults = fitness.faults(gpu, values)
-    if faults:
-        return faults[0]
-    is_claimed = gpu.uuid in wish.shared
-    obstacle = availability.why_unusable(values, is_claimed)
+def _why_taken(uuid: str, values: Values, wish: Wish, claims: Claims) -> str | None:
+    if uuid in claims.reserved:
+        return "it is reserved"
+    is_claimed = uuid in claims.shared
+    obstacle = availability.why_full(values, is_claimed)
     if obstacle:
         return obstacle
-    if gpu.uuid in wish.reserved:
-        return "it is reserved"
     use = availability.why_busy(values, is_claimed)
     if use and wish.idle:
         return f"it is busy, as {use}"
-    return None
+    lack = availability.why_short_of_memory(values, wish.min_free_mib, claims.promised_mib.get(uuid, 0))
+    if lack:
+        return lack
+    return "it is kept for a command that is ahead in the queue" if uuid in claims.awaited else None
 
 
 def _capability_shortfall(values: Values, lowest: str | None) -> str | None:
