@@ -73,4 +73,4 @@ def describe(reservation: Reservation) -> str:
         words.append(f"({reservation['program']})")
     if reservation["state"] == "held" and reservation["expires"]:
         words.append(f"until {timestamp(reservation['expires'])}")
-    return "".join(character if character.isprintable() else "?" for character in " ".join(words))
+    return " ".join(words)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from functools import partial
+from collections.abc import Callable
 from typing import Annotated
 
 from pydantic import Field
@@ -15,7 +15,7 @@ from hostengine.modules.reservations import Reservation
 from hostengine.services.callers import Caller
 from hostengine.services.inputs import Input
 from hostengine.services.ownership import not_yours
-from hostengine.services.rights import may_see_process
+from hostengine.services.rights import may_see_names
 from hostengine.services.service import Service
 from hostengine.services.topology import Wanted
 
@@ -48,10 +48,10 @@ class NewReservation(Wanted):
 class ReservationService(Service):
     async def list_reservations(self, caller: Caller) -> list[types.Reservation]:
         await self._modules.reservations.drop_ended()
-        return self._modules.reservations.views(partial(may_see_process, caller))
+        return self._modules.reservations.views(self._sight_of(caller))
 
     async def get_reservation(self, caller: Caller, reservation: int) -> types.Reservation:
-        view = self._modules.reservations.view(reservation, partial(may_see_process, caller))
+        view = self._modules.reservations.view(reservation, self._sight_of(caller))
         if view["state"] == "held":
             await self._engine.stored()  # A waiter starts its command on this answer, so the next engine must know.
         return view
@@ -91,3 +91,6 @@ class ReservationService(Service):
             raise not_yours(f"reservation {reservation}")
         self._modules.reservations.end(reservation)
         log.info("reservation %d of uid %s was ended by %s", reservation, owner, caller.share)
+
+    def _sight_of(self, caller: Caller) -> Callable[[int | None], bool]:
+        return lambda uid: may_see_names(caller, uid, self._modules.tenants.settings)

@@ -89,10 +89,10 @@ async def test_a_large_request_is_not_overtaken_even_across_a_restart_and_a_deta
     for attempt in (lab.select(count=1), lab.run()):
         with refused(Code.TOO_FEW_GPUS, "ahead in the queue"):
             await attempt
-    await site.modules.latch.detach(0, False)
+    await site.modules.latch.detach(0, lambda: False)
     end(first)
     assert [each["place"] for each in await lab.listed()] == [1, 2]
-    await site.modules.latch.attach(0)
+    await site.modules.latch.attach(0, lambda: False)
     await lab.served(large)
     assert [each["place"] for each in await lab.listed()] == [None, 1]
     end(big)

@@ -5,7 +5,6 @@ asks, in whatever pid or network namespace. Its children inherit it, and the res
 """
 
 import os
-import pwd
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 from dcgmi_py.kernel_files import read_text
 from dcgmi_py.locations import RESERVATION_MEMFD
+from hostengine.hotplug.users import printable
 from hostengine.modules.reservations.stored import Process
 
 LISTINGS = 3  # A daemon forks twice as it starts, and can slip between a listing and the look at its parent.
@@ -50,13 +50,6 @@ def follow(process: Process) -> Seen | None:
     return None
 
 
-def user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
-
-
 def _holders(key: str, started_from: int) -> Iterator[tuple[int, Status]]:
     tried: set[int] = set()
     for _ in range(LISTINGS):
@@ -77,7 +70,7 @@ def _status(pid: int) -> Status | None:
     # A process whose first thread has ended looks like a zombie, though its other threads go on.
     if not fields or (fields[0] in "ZX" and int(fields[17]) <= 1):
         return None
-    return Status(head.partition("(")[2], int(fields[19]))
+    return Status(printable(head.partition("(")[2]), int(fields[19]))
 
 
 def _uid(pid: int) -> int:

@@ -18,6 +18,7 @@ from hostengine.core.selection import Chooser, Claims
 from hostengine.core.shares import require_quota
 from hostengine.engine import Engine
 from hostengine.engine.requests import ANSWER_S, ReadFields
+from hostengine.hotplug.users import user_name
 from hostengine.modules.reservations import processes, queue
 from hostengine.modules.reservations.queue import Delay, Quota
 from hostengine.modules.reservations.stored import RESERVATIONS, Process, Reservation
@@ -82,10 +83,7 @@ class Reservations(Module):
         return found
 
     async def user_name(self, uid: int) -> str:
-        try:
-            return await _read(self._identifier, partial(processes.user_name, uid))
-        except Refusal:  # A directory server that is down must keep nobody from a GPU.
-            return str(uid)
+        return await _read(self._identifier, partial(user_name, uid))
 
     async def reserve(self, request: Reservation, read: ReadFields) -> int:
         """A request with a deadline joins the queue if it cannot be served now. Returns its id."""
