@@ -36,10 +36,10 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
     wanted = selectors(client, arguments, idle=idle, is_confined=is_confined)
     if reserves:
         is_shared = not (idle or arguments.hold)
-        chosen = reserve(client, wanted, arguments.wait, hold_s=arguments.hold, shared=is_shared)["gpus"]
+        chosen = reserve(client, wanted, arguments.wait, hold_s=arguments.hold, shared=is_shared)["uuids"]
     else:
-        chosen = client.selection(**wanted)["gpus"]
-    gpus = [client.gpu(number) for number in chosen]
+        chosen = [str(number) for number in client.selection(**wanted)["gpus"]]
+    gpus = [client.gpu(name) for name in chosen]
     if arguments.format == "json":
         print_json(gpus)
         return

@@ -130,10 +130,10 @@ async def test_what_can_never_be_met_is_refused_at_once(site, lab):
 
 
 async def test_sharers_are_not_promised_the_same_memory(site, lab):
-    request = {"entities": ["0"], "idle": False, "shared": True, "min_free_mib": 15_000}
+    request = {"entities": ["0"], "idle": False, "shared": True, "min_free_mib": 30_000}
     first, _ = await lab.run(**request)
     _, second = await lab.run(**request, wait_s=600)
-    assert "have asked for 15000 MiB" in second["reason"]
+    assert "have asked for 30000 MiB" in second["reason"]
     end(first)
     await lab.served(second)
     site.machine.set_value(1, "memory_leaked_mib", 20_000)

@@ -41,6 +41,7 @@ class Reservations(Module):
         self._take_survey = take_survey
         self._choosing = asyncio.Lock()  # From the look at what is reserved until the choice is recorded.
         self._delays: dict[int, Delay] = {}  # Of the waiters, at their last turn.
+        self._offered: set[str] = set()  # The UUIDs that were attached then.
         self._stuck_until: dict[int, float] = {}  # When each waiter that is stuck lets others pass.
         self._programs: dict[int, str] = {}
         self._turn_at = 0.0
@@ -68,9 +69,10 @@ class Reservations(Module):
     def claims(self) -> Claims:
         """For a choice that reserves nothing."""
         awaited: set[str] = set()
-        for number in self.waiting:
-            delay = self._delays.get(number)  # After a restart there is none until its first turn.
-            awaited |= delay.awaited if delay else {str(gpu.uuid) for gpu in self._node.inventory.attached}
+        if self.waiting:  # They have the first choice of a GPU that has come since their last turn.
+            awaited = self._attached_uuids() - self._offered
+        for number in self.waiting.keys() & self._delays.keys():
+            awaited |= self._delays[number].awaited
         return queue.claims_of(self.held.values(), awaited, may_share=True)
 
     async def identify(self, pid: int, started: int, key: str, peer_uid: int | None) -> tuple[Process, int]:
@@ -196,6 +198,7 @@ class Reservations(Module):
                 self._store(number, queue.granted(self.get(number), answer, self.quota, time.monotonic()))
                 held = self.held
         self._delays = delays
+        self._offered = self._attached_uuids()
         self._stuck_until = {number: until for number, until in self._stuck_until.items() if number in delays}
         return awaited
 
@@ -207,6 +210,9 @@ class Reservations(Module):
         now = time.monotonic()
         is_over = now >= self._stuck_until.setdefault(number, now + STUCK_S)
         return delay._replace(awaited=frozenset()) if is_over else delay
+
+    def _attached_uuids(self) -> set[str]:
+        return {gpu.uuid for gpu in self._node.inventory.attached if gpu.uuid}
 
     def _require_room(self, request: Reservation) -> None:
         rows = [*self._node.definitions.rows(RESERVATIONS).values(), request]
