@@ -30,7 +30,6 @@ NUMBER(MinorNumber, gpu - 1)
 NUMBER(PowerUsage, 71250)
 NUMBER(PowerManagementLimit, 700000)
 NUMBER(PcieReplayCounter, 0)
-NUMBER(ComputeRunningProcesses_v3, 0)
 NUMBER(GraphicsRunningProcesses_v3, 0)
 PAIR(MigMode, 0, 0)
 PAIR(PowerManagementLimitConstraints, 200000, 700000)
@@ -43,6 +42,21 @@ CALL(DeviceGetMaxClockInfo, *out = 1980, Gpu gpu, int clock, unsigned *out)
 CALL(DeviceGetPcieThroughput, *out = 500, Gpu gpu, int direction, unsigned *out)
 CALL(DeviceGetUtilizationRates, out[0] = out[1] = 1, Gpu gpu, unsigned *out)
 CALL(DeviceGetMemoryInfo_v2, out[1] = 80ULL << 30; out[2] = out[4] = 1 << 30; out[3] = 78ULL << 30, Gpu gpu, uint64_t *out)
+
+#ifdef PIDS /* These processes are spread evenly over the GPUs. */
+static const unsigned pids[] = PIDS;
+enum { EACH = sizeof pids / sizeof *pids / GPUS, INSUFFICIENT_SIZE = 7 };
+struct Process { unsigned pid; uint64_t memory; unsigned instance, compute_instance; };
+struct Load { unsigned pid; uint64_t time; unsigned sm, memory, encoder, decoder; };
+#define LIST(...) spend(__func__, 1); unsigned room = out ? *count : 0; *count = EACH; \
+    if (room < EACH) return INSUFFICIENT_SIZE; \
+    for (int i = 0; i < EACH; i++) out[i] = (__typeof__(*out)){pids[(gpu - 1) * EACH + i], __VA_ARGS__}; \
+    return 0;
+int nvmlDeviceGetComputeRunningProcesses_v3(Gpu gpu, unsigned *count, struct Process *out) { LIST(1 << 30, ~0U, ~0U) }
+int nvmlDeviceGetProcessUtilization(Gpu gpu, struct Load *out, unsigned *count, uint64_t since) { LIST(since + 1, 10, 5) }
+#else
+NUMBER(ComputeRunningProcesses_v3, 0)
+#endif
 
 CALL(EventSetCreate, *out = 1, uintptr_t *out)
 CALL(DeviceRegisterEvents, , Gpu gpu, uint64_t kinds, void *set)

@@ -426,6 +426,12 @@ class Client:
 
     # Statistics.
 
+    def usage(
+        self, by: types.UsageKey = "user", *, since: float | None = None, until: float | None = None
+    ) -> list[types.Usage]:
+        """Time held, time busy and energy between two Unix times. Names that you may not see are summed as one."""
+        return self._http.read_secrets("/v1/usage", by=by, since=since, until=until)
+
     def jobs(self) -> list[types.JobEntry]:
         """The jobs that are being recorded, and those whose records are kept."""
         return self._http.request("GET", "/v1/jobs")

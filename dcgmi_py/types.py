@@ -702,3 +702,29 @@ class Repair(TypedDict):
     ended: float | None
     incidents: list[RepairIncident]
     steps: list[RepairStep]
+
+
+UsageKey = Literal["user", "job", "container", "pod", "namespace"]
+
+
+class Unmeasured(TypedDict):
+    """`gpu_seconds` of a row lack the figure. `reason` is one of the causes."""
+
+    reason: str
+    gpu_seconds: float
+
+
+class Usage(TypedDict):
+    """`kind` is `tenant` for a name. Else it is `none`, `other`, `unknown`, `system`, `idle` or `gap`.
+
+    `busy_seconds` and `energy_j` are null if they were never measured, and are in `missing` unless they always were.
+    `prorated` says that the period cuts through a stored row, of which it has got its share by time.
+    """
+
+    key: str
+    kind: str
+    gpu_seconds: float
+    busy_seconds: float | None
+    energy_j: float | None
+    missing: dict[str, Unmeasured]
+    prorated: bool

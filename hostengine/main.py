@@ -133,7 +133,7 @@ async def _run(options: Options) -> None:
         await stopping.wait()
         systemd.notify("STOPPING=1")
         log.info("stopping")
-        await engine.stop()
+        await asyncio.gather(engine.stop(), modules.ledger.save())
         if scheduler:
             await scheduler.close()
         local_socket.close()

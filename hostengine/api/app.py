@@ -23,6 +23,7 @@ from hostengine.api import (
     samples,
     sse,
     topology,
+    usage,
     watches,
 )
 from hostengine.api.guard import Guard
@@ -46,6 +47,7 @@ ROUTERS = (
     devices.router,
     repairs.router,
     reservations.router,
+    usage.router,
 )
 ROUTES = [route for router in ROUTERS for route in router.routes if isinstance(route, APIRoute)]
 

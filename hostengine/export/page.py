@@ -22,6 +22,7 @@ from hostengine.export import (
     port_metrics,
     process,
     repair_metrics,
+    usage_metrics,
 )
 from hostengine.export.computed import HEALTH, Computed
 from hostengine.export.metrics import Metrics
@@ -145,6 +146,7 @@ class Page(Module):
         yield from (partial(metric.render, engine.node) for metric in fabric_metrics.METRICS)
         yield from (partial(metric.render, scrape) for metric in port_metrics.METRICS)
         yield from (partial(metric.render, scrape) for metric in repair_metrics.METRICS)
+        yield from (partial(metric.render, self._modules.ledger) for metric in usage_metrics.METRICS)
         yield from (partial(metric.render, self) for metric in METRICS)
         yield process.render
 

@@ -16,7 +16,7 @@ from hostengine.core.logged_faults import LOGGED_FAULTS
 from hostengine.core.node import Node
 from hostengine.core.remedy import Remedy
 from hostengine.engine import Engine
-from hostengine.modules import devices, health, jobs, policy, repair
+from hostengine.modules import devices, health, jobs, ledger, policy, repair
 from hostengine.modules.config import TARGETS, Config
 from hostengine.modules.config.settings import PERSISTENCE
 from hostengine.modules.config_warnings import ConfigWarnings
@@ -95,6 +95,8 @@ class Modules:
         node.modules += [self.operations, Expiry(node), Profiling(node)]
         self.reservations = Reservations(engine, partial(Survey.take, node, self.fitness))
         node.modules += [self.reservations]
+        self.ledger = ledger.Ledger(engine, self._ledger_peers())
+        node.modules += [self.ledger]
         self.repairs: repair.Repairs | None = None
         if self.drains:
             peers = repair.Peers(self.health, self.resets, self.config, self.diagnostics, self._start_diagnostic)
@@ -102,6 +104,12 @@ class Modules:
             node.modules += [self.repairs]
         else:
             repair.abandon(node, time.time())
+
+    def _ledger_peers(self) -> ledger.Peers:
+        tenants = self.tenants
+        return ledger.Peers(
+            tenants.on, tenants.occupants, self.diagnostics.user_of, lambda: tenants.settings.names_on_metrics
+        )
 
     async def _start_diagnostic(self, level: int, gpus: list[str]) -> types.Diagnostic:
         return await self.diagnostics.start(DiagnosticRequest(level), gpus, None)

@@ -26,6 +26,7 @@ from hostengine.services.reservations import ReservationService
 from hostengine.services.samples import SampleService
 from hostengine.services.topology import TopologyService
 from hostengine.services.turns import Turns
+from hostengine.services.usage import UsageService
 from hostengine.services.watches import WatchService
 
 __all__ = ["Caller", "Connection", "Services", "TokenCheck", "WireProtocol"]
@@ -50,6 +51,7 @@ class Services:
         self.reservations = ReservationService(engine, modules, budgets)
         self.samples = SampleService(engine, modules, budgets)
         self.topology = TopologyService(engine, modules, budgets)
+        self.usage = UsageService(engine, modules, budgets)
         self.watches = WatchService(engine, modules, budgets)
         self._turns = Turns()
 

@@ -124,6 +124,7 @@ RIGHTS = {
     "list_jobs": READ,
     "get_job": READ,
     "list_processes": READ,
+    "get_usage": READ,
     "get_process": ADMIN_READ,
     "start_job": OWN_JOB,
     "stop_job": OWN_JOB,

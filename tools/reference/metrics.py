@@ -15,6 +15,7 @@ from hostengine.export import (
     port_metrics,
     process,
     repair_metrics,
+    usage_metrics,
 )
 from hostengine.export.metrics import Metric
 from tools.reference.markdown import code, prose, table
@@ -53,6 +54,7 @@ def blocks() -> Iterator[str]:
         *fabric_metrics.METRICS,
         *port_metrics.METRICS,
         *repair_metrics.METRICS,
+        *usage_metrics.METRICS,
         *page.METRICS,
     ]
     metrics.sort(key=lambda metric: metric.name)

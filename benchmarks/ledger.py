@@ -1,0 +1,103 @@
+"""What the ledger costs with 64 processes, and a year's report from a full file: `python -m benchmarks.ledger`."""
+
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+from benchmarks import host
+from benchmarks.measures import cpu_ms_each_second, median_ms, print_head, print_row
+from hostengine.modules.ledger.accounts import KEYS, Account, Entry, Usage
+from hostengine.modules.ledger.file import Batch, LedgerFile
+from tests.harness import Engine, until
+
+GPUS = 8
+PROCESSES = 64
+SECONDS = 120  # Two of the ledger's writes.
+DAYS = 410
+PODS_A_DAY = 5000
+DAY_S = 86400
+WITHOUT_LEDGER = """
+from hostengine import main
+from hostengine.modules.ledger import Ledger
+
+Ledger.required_watches = lambda self: ()
+Ledger.evaluate = lambda self, now: None
+main.main()
+"""
+
+
+@contextmanager
+def engine_with(folder, pids, has_ledger=True):
+    root = folder / "host"
+    host.build(root, GPUS)
+    for pid in pids:
+        (root / f"proc/{pid}").symlink_to(f"/proc/{pid}")
+    source = folder / "busy.c"
+    source.write_text(f'#define PIDS {{{", ".join(map(str, pids))}}}\n#include "{host.NVML.resolve()}"\n')
+    engine = Engine(folder, "--host-root", root, "-c", 1000, preset=None)
+    if not has_ledger:
+        engine.command[:1] = [sys.executable, "-c", WITHOUT_LEDGER]
+    engine.start(env=host.compile_nvml(root, GPUS, is_hgx=False, source=source))
+    try:
+        until(engine.states, dict.fromkeys(range(GPUS), "ok"))
+        yield engine
+    finally:
+        engine.stop()
+
+
+def fill(file, days):
+    """Each short pod has a name of its own, and so has its container and its job."""
+    today = time.time() // DAY_S * DAY_S
+    for day in range(days):
+        entries = []
+        for number in range(PODS_A_DAY):
+            team = random.randrange(20)
+            pod = f"team-{team}/training-sweep-{day}-{number}"
+            account = Account(f"user{team}", f"{day}{number:04}", random.randbytes(6).hex(), pod, f"team-{team}", team)
+            first = today - (days - day) * DAY_S + number * DAY_S / PODS_A_DAY
+            seconds = random.uniform(5, 120)
+            entries.append((account, Entry(first, first + seconds, Usage(seconds, seconds / 2, seconds * 300))))
+        file.save(Batch(str(day), entries, {}))
+        if day % 7 == 0 or day == days - 1:
+            file.tidy(entries[-1][1].last)
+
+
+def compare_cpu(folder, pids):
+    with engine_with(folder / "on", pids) as on, engine_with(folder / "off", pids, has_ledger=False) as off:
+        until(lambda: any(row["kind"] == "tenant" for row in on.client.usage()))
+        time.sleep(10)  # For the work of starting to end.
+        print_head("ledger", "none")
+        print_row(
+            f"CPU with {PROCESSES} processes, ms a second", *cpu_ms_each_second([on.process, off.process], SECONDS)
+        )
+
+
+def time_reports(folder, pids):
+    with engine_with(folder, pids) as engine:
+        file = LedgerFile(folder / "full.db")
+        fill(file, DAYS)
+        print_head("measured", "goal")
+        print_row(f"{DAYS} days of {PODS_A_DAY} pods, MB", file.path.stat().st_size / 1e6, 100)
+        file.path.replace(engine.state_dir / "ledger.db")
+        reports = [partial(engine.client.usage, by, since=time.time() - 365 * DAY_S) for by in KEYS]
+        for by, took_ms in zip(KEYS, median_ms(reports, 5), strict=True):
+            print_row(f"a year by {by}, ms", took_ms, 1000)
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        jobs = [stack.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE)) for _ in range(PROCESSES)]
+        for job in jobs:
+            stack.callback(job.kill)
+        pids = [job.pid for job in jobs]
+        compare_cpu(Path(folder), pids)
+        time_reports(Path(folder, "year"), pids)
+
+
+if __name__ == "__main__":
+    main()

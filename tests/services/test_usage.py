@@ -1,0 +1,92 @@
+import os
+import time
+
+import pytest
+
+from hostengine.core.errors import Code
+from hostengine.core.records import NvmlProcess
+from hostengine.core.tenant import UNKNOWN, Allocation, Occupant, Tenant
+from hostengine.export import usage_metrics
+from hostengine.modules.ledger import module, readings
+from tests.services.site import REMOTE, USER, refused, rest
+
+POD = Tenant(container="main", pod="train", namespace="ml")
+
+
+@pytest.fixture(autouse=True)
+def _charge_each_second(monkeypatch):
+    monkeypatch.setattr(module, "INTERVAL_S", 0.2)
+    monkeypatch.setattr(module, "SETTLE_S", 0)
+
+
+async def usage(site, caller=None, by="user"):
+    rows = await site.services.usage.get_usage(caller or site.admin, by, None, None)
+    return {row["key"]: row for row in rows}
+
+
+async def charged(site, by, key):
+    await site.until(lambda: key in site.modules.ledger.totals()[by])
+
+
+def held(rows):
+    return sum(row["gpu_seconds"] for row in rows.values())
+
+
+def page(site):
+    return "".join(metric.render(site.modules.ledger) for metric in usage_metrics.METRICS)
+
+
+async def test_an_allocation_is_charged_and_named_only_to_those_who_may_see_it(site):
+    first, second, _ = (gpu.entity for gpu in site.node.members(0))
+    allocations = {first: [Allocation(POD)], second: [Allocation(Tenant(uid=USER, job="7"))]}
+    site.modules.tenants.allocators.append(lambda entity: allocations.get(entity, []))
+    await charged(site, "pod", "ml/train")
+    assert (await usage(site, by="container")).keys() >= {"ml/train/main", "(none)", "(idle)"}
+    assert "7" in await usage(site, rest(uid=USER), "job")
+    for stranger in (rest(uid=USER + 1), rest(address=REMOTE)):
+        assert "7" not in await usage(site, stranger, "job")
+        assert "ml" not in await usage(site, stranger, "namespace")
+    assert 'by="namespace",key="ml"' in page(site)
+    assert f'key="{USER}"' not in page(site)
+
+    tenants = site.modules.tenants
+    tenants.settings = tenants.settings._replace(names_for_local_users=True, names_on_metrics=True)
+    assert "7" in await usage(site, rest(uid=USER + 1), "job")
+    assert "7" not in await usage(site, rest(address=REMOTE), "job")
+    await charged(site, "user", str(USER))
+    with refused(Code.INVALID, "since must be before until"):
+        await site.services.usage.get_usage(site.admin, "user", 2, 1)
+    with refused(Code.INVALID, "Unix seconds"):
+        await site.services.usage.get_usage(site.admin, "user", float("nan"), None)
+
+
+async def test_a_kill_leaves_a_gap_and_the_whole_is_the_cards_time(site):
+    await site.until(lambda: len(site.modules.ledger._marks) == 3)
+    began = site.modules.ledger._charged_at
+    site.modules.tenants.allocators.append(lambda entity: [Allocation(Tenant(uid=USER, job="7"))])
+    before = await usage(site)
+    await charged(site, "job", "7")
+    await site.modules.ledger.save()
+    saved_at = site.modules.ledger._charged_at
+    await site.until(lambda: site.modules.ledger._charged_at > saved_at)
+    await site.restart_as_if_killed()
+    await charged(site, "user", "(gap)")
+    elapsed_s = site.modules.ledger._charged_at - began
+    after = await usage(site, by="job")
+    assert 0 < after["7"]["gpu_seconds"] <= 3 * (saved_at - began) + 0.01
+    assert after["(gap: engine_down)"]["busy_seconds"] is None
+    assert held(after) - held(before) == pytest.approx(3 * elapsed_s, abs=0.02)
+
+
+async def test_daemons_hold_nothing_and_diagnostics_and_unseen_processes_have_rows_of_their_own(site):
+    gpu = site.node.members(0)[0]
+    daemon = Occupant(Tenant(0, "root"), gpu.entity, NvmlProcess(os.getpid(), 1, 90, 0), is_system=True)
+    unseen = Occupant(UNKNOWN, gpu.entity, NvmlProcess(2, 1, None, None))
+
+    def users(*occupants, is_tested=False):
+        [whole] = readings.read(site.node, gpu, occupants, is_tested, time.monotonic()).partitions
+        return {account.user: load for account, load in whole.loads.items()}
+
+    assert users(daemon) == {}
+    assert users(daemon, is_tested=True) == {"(system)": 90}
+    assert users(daemon, unseen, Occupant(POD, gpu.entity)) == {"(unknown)": 1, "(none)": 0}
