@@ -15,7 +15,7 @@ def not_restored(client: Client, gpus: Container[int | None]) -> list[str]:
         if gpu not in gpus:
             continue
         try:
-            if drift := client.config(gpu)["drift"]:
+            if drift := [name for name in client.config(gpu)["drift"] if name in target["target"]]:
                 found.append(f"GPU {gpu} did not get {', '.join(drift)} back: `dcgmi_py events` says why.")
         except Refused as refusal:
             found.append(f"GPU {gpu} may not have its settings back: {refusal}.")

@@ -341,6 +341,7 @@ class Policy(TypedDict):
 class Settings(TypedDict, total=False):
     """Application clocks are [memory, SM] and locked clocks [lowest, highest]. [0, 0] restores the default."""
 
+    persistence_mode: bool | None
     ecc_mode: bool | None
     power_limit_w: float | None
     application_clocks_mhz: list[int] | None
@@ -349,13 +350,14 @@ class Settings(TypedDict, total=False):
 
 
 class Config(TypedDict):
-    """`missing` has the reason for each current value that is null."""
+    """`missing` has the reason for each current value that is null. `declared` are the configuration file's targets."""
 
     gpu: int
     target: Settings
     current: Settings
     missing: dict[str, str]
     drift: list[str]
+    declared: list[str]
     reset_required: bool
 
 

@@ -12,6 +12,12 @@ expect:
     pcie_generation: 5
     pcie_width: 16
 
+# These change the GPUs, at each boot, attach, reset and reload. docs/config.md has the keys.
+settings:
+  - {gpus: all, persistence_mode: true}
+  # - {model: H100, power_limit_w: 500, on_drift: undo}
+  # - {gpus: ["0000:1a:00.0"], compute_mode: exclusive_process}
+
 thresholds:
   thermal_throttling: {percent: 10}
 

@@ -45,6 +45,7 @@ from hostengine.store.folder import Folder
 log = logging.getLogger(__name__)
 
 STOP_S = 4
+SETTINGS_S = 45  # Half of the time that systemd gives a start.
 DCGM_COUNTERS = "/etc/dcgm-exporter/default-counters.csv"
 PYTHON = (sys.executable, "-P", "-m")  # -P keeps the working folder out of the path of a process that runs as root.
 
@@ -129,7 +130,7 @@ async def _run(options: Options) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _reload, page, reloader)
         log.info("REST API on %s://%s", "https" if tls else "http", join_address(*options.listen))
         log.info("metrics on %s://%s/metrics", "https" if metrics.config.tls else "http", metrics_address)
-        systemd.notify("READY=1")
+        running.append(tasks.create_task(_notify_ready(systemd, modules)))
         await stopping.wait()
         systemd.notify("STOPPING=1")
         log.info("stopping")
@@ -140,6 +141,12 @@ async def _run(options: Options) -> None:
         for task in running:
             task.cancel()
     logging.getLogger("uvicorn").setLevel(logging.CRITICAL)  # It reports each open stream that is now cancelled.
+
+
+async def _notify_ready(systemd: Systemd, modules: Modules) -> None:
+    """The units that are ordered after this one, such as slurmd, find the declared settings made."""
+    await modules.settings.wait(SETTINGS_S)
+    systemd.notify("READY=1")
 
 
 def _reload(page: Page, reloader: Reloader) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import argparse
+from contextlib import suppress
 
-from dcgmi_py import Client
+from dcgmi_py import Client, Refused
 from dcgmi_py.arguments import add_dcgmi_json, add_format, add_group, comma_list, number, require, whole_number
 from dcgmi_py.exits import Exit, Failure, exiting_with
 from dcgmi_py.output import (
@@ -37,6 +38,7 @@ ROWS = {
     "Locked SM Clocks": ("locked_clocks_mhz", None),
     "Power Limit": ("power_limit_w", None),
     "Power Profile": (None, None),
+    "Persistence Mode": ("persistence_mode", None),
 }
 COLUMNS = ("Field", "Current", "Target")
 
@@ -55,6 +57,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--lockclocks", metavar="MIN,MAX", type=_pair, help="hold the SM clock in this range of MHz; 0,0 frees it")
     add("-c", "--compmode", type=int, choices=[0, 1, 2], help="unrestricted, prohibited or exclusive process")
     add("-e", "--eccmode", type=int, choices=[0, 1], help="from the next reboot on")
+    add("--persistence", type=int, choices=[0, 1], help="keep the driver's state while no program has the GPU")
     for flags in (("-s", "--syncboost"), ("-o", "--workloadpowerprofile"), ("-w", "--workloadpowerprofileaction")):
         add(*flags, dest="unsupported", help=argparse.SUPPRESS)
     add("-v", "--verbose", action="store_true", help="with --get: one table for each GPU")
@@ -71,6 +74,7 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
     if arguments.clear:
         client.forget_config(arguments.group)
         print("The targets are forgotten. The GPUs keep their settings.")
+        _name_declared(client, arguments.group)
         return
     with exiting_with(detached=Exit.NOT_CONFIGURED):
         if arguments.gpus:
@@ -88,11 +92,24 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
         _show(configs, client.group(arguments.group)["name"], arguments)
     else:
         print(f"Configuration successfully {'set' if arguments.set else 'enforced'}.")
+    if arguments.get:
+        _note_declared(configs)
     for config in configs:
         if config["reset_required"]:
             note(f"the new ECC mode of GPU {config['gpu']} waits for a reset or a reboot.")
         if config["drift"]:
             note(f"GPU {config['gpu']} has drifted from its target in {', '.join(config['drift'])}: see --enforce.")
+
+
+def _name_declared(client: Client, group: int) -> None:
+    with suppress(Refused):  # As when no GPU is attached.
+        _note_declared(client.group_config(group))
+
+
+def _note_declared(configs: list[Config]) -> None:
+    names = dict.fromkeys(name for config in configs for name in config.get("declared", ()))
+    if names:
+        note(f"these are declared in the engine's configuration file, and change only there: {', '.join(names)}.")
 
 
 def _name_those_without_target(client: Client, group: int, enforced: list[Config]) -> None:
@@ -111,6 +128,7 @@ def _settings(arguments: argparse.Namespace) -> Any:
         "locked_clocks_mhz": arguments.lockclocks,
         "compute_mode": compute_mode,
         "ecc_mode": None if arguments.eccmode is None else bool(arguments.eccmode),
+        "persistence_mode": None if arguments.persistence is None else bool(arguments.persistence),
     }
     return {name: value for name, value in given.items() if value is not None}
 

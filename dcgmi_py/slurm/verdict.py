@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 
 from dcgmi_py import Client, ClientError
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     FindGpus = Callable[[Client, Settings, list[Gpu]], list[Gpu]]
 
 BLIND = "host_unreadable"  # This failure is about the engine's view, and not about the node.
+SETTINGS_PENDING = "settings_pending"
+SETTINGS_WAIT_S = 20
 
 
 class Verdict:
@@ -67,11 +70,12 @@ def on_node(client: Client, settings: Settings) -> Verdict:
 def _judge(client: Client, settings: Settings, find_gpus: FindGpus, needs_gpus: bool) -> Verdict:
     verdict = Verdict()
     try:
+        health = _health_with_settings(client, SETTINGS_WAIT_S if needs_gpus else 0)
         driver = client.driver()
         known = client.gpus()
-        health = client.node_health()
         verdict.failures = _failures_in(health)
-        verdict.unchecked = next((each["message"] for each in health["incidents"] if each["rule"] == BLIND), None)
+        doubts = (each["message"] for each in health["incidents"] if each["rule"] in (BLIND, SETTINGS_PENDING))
+        verdict.unchecked = next(doubts, None)
         if any(each["reason"] == "in_reset" for each in health["unchecked"]):
             verdict.unchecked = "the engine is resetting GPUs"
         if driver["state"] != "attached":
@@ -91,6 +95,16 @@ def _judge(client: Client, settings: Settings, find_gpus: FindGpus, needs_gpus: 
     except ClientError as error:
         verdict.lose_engine(error)
     return verdict
+
+
+def _health_with_settings(client: Client, wait_s: float) -> Health:
+    """Waits while the engine is making the settings that its configuration file declares."""
+    deadline = time.monotonic() + wait_s
+    while True:
+        health = client.node_health()
+        if time.monotonic() >= deadline or all(each["rule"] != SETTINGS_PENDING for each in health["incidents"]):
+            return health
+        time.sleep(0.2)
 
 
 def _failures_in(health: Health) -> list[Incident]:

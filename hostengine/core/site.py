@@ -3,6 +3,17 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+# The incidents of declared settings. All but the first have the setting as their subject.
+SETTINGS_PENDING = "settings_pending"
+SETTING_DRIFT = "setting_drift"
+SETTING_REFUSED = "setting_refused"
+SETTING_AWAITS_RESET = "setting_awaits_reset"
+SETTING_UNREAD = "setting_unread"
+UNMET_SETTINGS = (SETTING_DRIFT, SETTING_REFUSED, SETTING_AWAITS_RESET, SETTING_UNREAD)
+SETTING_NAMES = (
+    "persistence_mode", "ecc_mode", "power_limit_w", "application_clocks_mhz", "compute_mode", "locked_clocks_mhz",
+)  # fmt: skip
+
 Wanted = float | tuple[str, ...]  # The least number, or the texts of which one will do.
 
 

@@ -66,6 +66,8 @@ class Reloader:
             self._refuse(str(refusal))
             return
         self._apply(options)
+        self._engine.refresh()
+        await self._modules.settings.wait()
         changed = changed_keys(self._at_start.config.flags, options.config.flags)
         keys = tuple(f"flags.{key}" for key in changed if key not in LIVE_FLAGS)
         message = f"{options.config_path} is reloaded"
@@ -80,6 +82,7 @@ class Reloader:
         node.thresholds = options.config.thresholds
         node.ignored = options.config.ignored
         node.expected_gpus = options.expect_gpus
+        self._modules.settings.configure(options.config.declarations.file, options.config.settings)
         self._modules.health.watch_all("--watch-health", options.watch_health)
         if self._modules.repairs:
             self._modules.health.watch_all("--scheduler", True)

@@ -28,6 +28,7 @@ _SETTERS: dict[str, Callable[[Any, Any], None]] = {
     "application_clocks_mhz": _clocks(pynvml.nvmlDeviceSetApplicationsClocks, pynvml.nvmlDeviceResetApplicationsClocks),
     "locked_clocks_mhz": _clocks(pynvml.nvmlDeviceSetGpuLockedClocks, pynvml.nvmlDeviceResetGpuLockedClocks),
     "compute_mode": lambda handle, mode: pynvml.nvmlDeviceSetComputeMode(handle, _COMPUTE_MODES[mode]),
+    "persistence_mode": lambda handle, is_on: pynvml.nvmlDeviceSetPersistenceMode(handle, int(is_on)),
     "ecc_mode": lambda handle, is_on: pynvml.nvmlDeviceSetEccMode(handle, int(is_on)),
 }
 

@@ -155,6 +155,10 @@ def config_drift(scrape: Scrape) -> Rows:
     for gpu, target in scrape.modules.config.targets.items():
         for setting in target.comparable:
             yield *of_gpu(gpu), setting, int(setting in target.drift)
+    declared = scrape.modules.settings
+    for gpu in scrape.node.inventory.attached:
+        for setting in declared.of(gpu):
+            yield *of_gpu(gpu), setting, int(setting in declared.differing(gpu))
 
 
 @METRICS.add("NVLinks in each state, while health watches them.", *GPU, "state")

@@ -98,6 +98,8 @@ def validate(model: type[Model], document: Value) -> Model:
         raise value.get(cause.key).malformed("has no value: give it one, or leave it out")
     if cause:
         raise MalformedFile(f"{value.place}: {value.name}: {cause}")
+    if first["type"] == "too_short" and first["ctx"]["min_length"] > 1:
+        raise value.malformed(f"needs {first['ctx']['min_length']} entries")
     if first["type"] in PROBLEMS:
         raise value.malformed(PROBLEMS[first["type"]].format(**first.get("ctx", {})))
     raise value.malformed(f"cannot be used: {first['msg']}")

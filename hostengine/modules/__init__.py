@@ -17,7 +17,7 @@ from hostengine.core.node import Node
 from hostengine.core.remedy import Remedy
 from hostengine.engine import Engine
 from hostengine.modules import devices, health, jobs, ledger, policy, repair
-from hostengine.modules.config import TARGETS, Config
+from hostengine.modules.config import TARGETS, Config, DeclaredSettings
 from hostengine.modules.config.settings import PERSISTENCE
 from hostengine.modules.config_warnings import ConfigWarnings
 from hostengine.modules.declared_groups import DeclaredGroups
@@ -71,10 +71,12 @@ class Modules:
         self.tenants = Tenants(engine)
         node.modules += [self.tenants]  # First, so that the others see who has just come.
         self.drains = Drains(engine, scheduler) if scheduler else None
-        self.config = Config(engine, devices.is_resetting)
+        self.settings = DeclaredSettings(engine, devices.is_resetting, devices.is_persistence_paused)
+        self.config = Config(engine, self.settings, devices.is_resetting)
         restorers = [self.config, MembershipRestorer(node)]
         self.latch = Latch(engine, restorers)
         self.health = Health(node, engine.about.started)
+        self.health.sources.append(self.settings.incidents)
         examiner = self.health.examiner
         self.holders = Holders(node, host_root)
         self.diagnostics = Diagnostics(engine, examiner, self.holders.blind_spot, host_root, commands.worker)
@@ -90,7 +92,8 @@ class Modules:
         self.maintenances = Maintenances(engine, Peers(self.latch, self.resets, self.drains, health_failure, obstacle))
         self.jobs = Jobs(engine, self.health.worst_by_system)
         self.fitness = Fitness((*examiner.fields, PERSISTENCE), self._faults)
-        node.modules += [DeclaredGroups(node), ConfigWarnings(node, time.monotonic())]
+        node.modules += [DeclaredGroups(node), ConfigWarnings(node, time.monotonic(), self.settings.unmatched)]
+        node.modules += [self.settings]
         node.modules += [self.health, self.policies, self.actions, self.config, self.jobs, self.diagnostics]
         node.modules += [self.operations, Expiry(node), Profiling(node)]
         self.reservations = Reservations(engine, partial(Survey.take, node, self.fitness))
@@ -120,6 +123,8 @@ class Modules:
     def _faults(self, gpu: Gpu, values: Mapping[int, Value]) -> list[str]:
         faults = [incident.named_message for incident in self.health.objections(gpu.entity, values, time.monotonic())]
         user = self.diagnostics.user_of(gpu)
+        if self.settings.may_lack(gpu, values):
+            faults.append("its declared settings are not yet made")
         if self.config.may_lack_target(gpu, values):
             faults.append("its settings are being made again")
         if user:

@@ -12,12 +12,15 @@ from dcgmi_py.yaml_file import MalformedFile, UnusableFile, Value
 from hostengine.core.entity import GPU, NVML_KINDS
 from hostengine.core.errors import Code, Refusal, quoted
 from hostengine.core.fields import FIELDS, field_ids
+from hostengine.core.host import parse_bus_id
 from hostengine.core.keys import require_key
-from hostengine.core.names import kind_named
+from hostengine.core.names import kind_named, parse_uuid
 from hostengine.core.site import Expected, Ignored, Wanted
 from hostengine.export.documents import read_yaml
 from hostengine.export.schema import validate
 from hostengine.modules import policy
+from hostengine.modules.config import entries
+from hostengine.modules.config.settings import SETTINGS
 from hostengine.modules.health.documents import HealthWatch
 from hostengine.modules.health.ignored import parse_rule
 from hostengine.modules.policy.stored import Policy
@@ -39,6 +42,7 @@ class Config(NamedTuple):
     ignored: tuple[Ignored, ...] = ()
     declarations: Declarations = Declarations()
     repair: RepairSettings = RepairSettings()
+    settings: tuple[entries.Entry, ...] = ()
     overridden: tuple[str, ...] = ()  # The keys that have no effect, as a flag or a variable wins.
 
     @property
@@ -78,6 +82,7 @@ def _read(top: Value, path: Path, parser: argparse.ArgumentParser) -> Config:
         ignored=tuple(map(_ignored, file.ignore or (), top.get("ignore").entries())),
         declarations=_declarations(file, top, path),
         repair=RepairSettings(**_given(file.repair)),
+        settings=tuple(map(_settings, file.settings or (), top.get("settings").entries())),
     )
 
 
@@ -125,6 +130,22 @@ def _ignored(given: sections.Ignore, place: Value) -> Ignored:
         with _at(entry):
             ignorable.require_possible_on(name)
     return Ignored(ignorable.rule, tuple(given.entities) if given.entities else None)
+
+
+def _settings(given: sections.GpuSettings, place: Value) -> entries.Entry:
+    if not given.gpus and not given.model:
+        raise place.malformed(f"needs `gpus` or `model`: write `gpus: {ALL}` for every GPU")
+    names = given.gpus or [ALL]
+    if ALL in names and len(names) > 1:
+        raise place.get("gpus").malformed(f"must be {ALL}, or a list of bus ids and UUIDs, and not both")
+    values = given.model_dump(include=set(SETTINGS), exclude_none=True)
+    if not values:
+        raise place.malformed(f"needs at least one of {', '.join(SETTINGS)}")
+    if given.locked_clocks_mhz and given.locked_clocks_mhz != sorted(given.locked_clocks_mhz):
+        raise place.get("locked_clocks_mhz").malformed("must have the lowest clock first")
+    settings = {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+    cards = tuple(parse_bus_id(name) or parse_uuid(name) or name for name in names if name != ALL)
+    return entries.Entry(settings, cards, given.model, given.on_drift, given.required)
 
 
 def _given(section: sections.Section | None) -> dict[str, Any]:

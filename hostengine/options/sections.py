@@ -1,8 +1,9 @@
 """The shape of the configuration file, but for its `flags`. The keys of groups, watches and policies are the API's."""
 
+import re
 from collections.abc import Callable
 from functools import cache
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, WithJsonSchema, create_model
 
@@ -11,12 +12,15 @@ from dcgmi_py import types
 from hostengine.core import limits
 from hostengine.core.errors import Refusal, quoted
 from hostengine.core.fields import find_field
-from hostengine.core.names import kind_named
+from hostengine.core.host import parse_bus_id
+from hostengine.core.names import kind_named, parse_uuid
 from hostengine.export.schema import YamlSection
+from hostengine.modules.config.entries import OnDrift, words_of
 from hostengine.modules.health import documents, ignored
 from hostengine.modules.repair.settings import MOST_REPAIRS, RepairSettings
 from hostengine.rules import RULES, all_systems
 from hostengine.rules.expectable import AT_LEAST, EXPECTABLE
+from hostengine.services.config import Clocks
 from hostengine.services.declarations import ALL
 
 ENTRIES = 128  # In each of the file's lists.
@@ -57,6 +61,19 @@ def _check_system(system: str) -> None:
         raise ValueError(f"{quoted(system)} is not a system: give all, or some of {', '.join(all_systems())}")
 
 
+def _check_card(name: str) -> None:
+    if name.upper().startswith("MIG-"):
+        raise ValueError("a MIG instance has no settings of its own: name its GPU")
+    if name != ALL and not parse_bus_id(name) and not parse_uuid(name):
+        advice = "An id or an index can change at a boot, and a model goes under `model`"
+        raise ValueError(f"{quoted(name)} is not {ALL}, a bus id or a UUID. {advice}")
+
+
+def _check_model(model: str) -> None:
+    if not words_of(model) or re.search(r"[*?,|]", model):
+        raise ValueError("give words of one model's name, such as A100 or RTX 4090, and no pattern or list")
+
+
 def _as_list(given: object) -> object:
     return [given] if isinstance(given, str) else given
 
@@ -68,6 +85,12 @@ Texts = Annotated[
     _SOME,
     BeforeValidator(_as_list),
     WithJsonSchema({"anyOf": [_SCALAR, {"type": "array", "items": _SCALAR, "minItems": 1}]}),
+]
+Cards = Annotated[
+    list[Annotated[Text, _checked(_check_card)]],
+    _SOME,
+    BeforeValidator(_as_list),
+    WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}, "minItems": 1}]}),
 ]
 Entities = Annotated[list[Annotated[Text, _checked(kind_named)]], _SOME]
 Amount = Annotated[float, Field(ge=0)]
@@ -115,6 +138,21 @@ class Policy(OnGroup):
     clear_after_s: float = 5
 
 
+class GpuSettings(Section):
+    """They are made at each boot, attach, reset and reload. For each setting the most specific entry wins."""
+
+    gpus: Cards | None = None
+    model: Annotated[Text, _checked(_check_model)] | None = None
+    persistence_mode: bool | None = None
+    ecc_mode: bool | None = None
+    power_limit_w: Limit | None = None
+    application_clocks_mhz: Clocks | None = None
+    compute_mode: Literal["default", "prohibited", "exclusive_process"] | None = None
+    locked_clocks_mhz: Clocks | None = None
+    on_drift: OnDrift | None = None
+    required: bool | None = None
+
+
 class Repair(Section):
     """How a sick node is repaired. The flag `repair` says how far that may go."""
 
@@ -130,7 +168,14 @@ class Repair(Section):
     recovery_timeout_s: Annotated[float, Field(ge=1, le=86_400)] = RepairSettings.recovery_timeout_s
 
 
-LISTS = {"ignore": Ignore, "groups": Group, "watches": Watch, "health_watches": HealthWatch, "policies": Policy}
+LISTS = {
+    "settings": GpuSettings,
+    "ignore": Ignore,
+    "groups": Group,
+    "watches": Watch,
+    "health_watches": HealthWatch,
+    "policies": Policy,
+}
 
 
 def _model(name: str, about: str, keys: dict[str, Any]) -> Any:

@@ -16,6 +16,7 @@ Clocks = Annotated[list[Annotated[int, Field(ge=0, le=limits.CLOCK_MHZ)]], Field
 class NewSettings(Input):
     """Application clocks are [memory, SM] and locked clocks [lowest, highest]. [0, 0] restores the default."""
 
+    persistence_mode: bool | None = None
     ecc_mode: bool | None = None
     power_limit_w: float | None = None
     application_clocks_mhz: Clocks | None = None

@@ -65,6 +65,7 @@ class DiagnosticService(Service):
 
     async def start_diagnostic(self, caller: Caller, new: NewDiagnostic) -> types.Diagnostic:
         request = DiagnosticRequest(**new.model_dump(exclude={"entities", "group"}))
+        await self._modules.settings.wait()  # A load must not run ahead of a power limit.
         return await self._modules.diagnostics.start(request, new.entities, new.group)
 
     async def get_diagnostic(self, caller: Caller, diagnostic: int) -> types.Diagnostic:

@@ -54,11 +54,13 @@ class HealthService(Service):
 
     async def get_health(self, caller: Caller, group: int) -> types.Health:
         module = self._modules.health
+        await self._modules.settings.wait()
         await self._engine.reviewed(module.watch_of(group), module)
         return health.report(self._node, module, group)
 
     async def get_node_health(self, caller: Caller) -> types.Health:
         module = self._modules.health
+        await self._modules.settings.wait()
         await self._engine.reviewed(module.node_watch(), module)
         return health.node_report(self._node, module)
 

@@ -70,6 +70,7 @@ class ReservationService(Service):
             raise Refusal(Code.UNAUTHORIZED, "over TCP, a reservation needs the token or your process")
         elif new.wait_s or not new.hold_s:
             raise Refusal(Code.INVALID, "give the process that waits or keeps the GPUs, or else only hold_s")
+        await self._modules.settings.wait()
         now = time.monotonic()
         request = Reservation(
             wish=wish,

@@ -91,6 +91,7 @@ class TopologyService(Service):
 
     async def get_selection(self, caller: Caller, selectors: Selectors) -> types.Selection:
         wish = selectors.wish()
+        await self._modules.settings.wait()
         gpus = topology.candidates(self._node, wish)
         await self._modules.reservations.drop_ended()
         survey = await topology.Survey.take(self._node, self._modules.fitness, self._budgets.reader(caller), gpus)

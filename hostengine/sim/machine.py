@@ -324,7 +324,7 @@ class Machine:
         """Without persistence mode, a GPU shuts down whenever it has no client."""
         with self._changing() as world:
             for card in world.cards:
-                if card.minor is not None and not self.is_held(card.node):
+                if card.minor is not None and not world.is_persistent_on(card) and not self.is_held(card.node):
                     card.forget_settings()
 
     def set_layout(self, slot: int, layout: list[tuple[str, int]] | None) -> None:
@@ -343,12 +343,13 @@ class Machine:
         with self._changing() as world:
             world.is_persistent = is_persistent
             for card in world.cards:
+                card.persistence = None
                 card.note_change("persistence")
 
     def set_card_persistent(self, slot: int, is_persistent: bool) -> None:
         with self._changing() as world:
             card = _bound_card(world, slot)
-            card.has_persistence_off = not is_persistent
+            card.persistence = is_persistent
             card.note_change("persistence")
 
     def set_root(self, is_root: bool) -> None:
@@ -456,6 +457,7 @@ class Machine:
         if card.leaving:
             card.minor = None
             card.leaving = False
+            card.persistence = None
             world.save(self.root)
             shutil.rmtree(self.root / _proc(card))
 

@@ -37,7 +37,7 @@ class SimulatedCard:
     heavy_pid: int | None = None  # It loads the card fully for as long as it lives.
     storm_at: float = 0  # Monotonic: since when `ecc_storm` has had its rate.
     energy: tuple[float, float] = (0, 0)  # The uptime at the machine's last change, and the millijoules until then.
-    has_persistence_off: bool = False  # For this card alone.
+    persistence: bool | None = None  # Set for this card alone, until it is bound anew.
     fixed_address: str | None = None
     changed: list[str] = field(default_factory=list)  # Since a recording was made: ecc, mig, persistence and reset.
 
@@ -81,7 +81,7 @@ class World:
     cards: list[SimulatedCard] = field(default_factory=list)
 
     def is_persistent_on(self, card: SimulatedCard) -> bool:
-        return self.is_persistent and not card.has_persistence_off
+        return self.is_persistent if card.persistence is None else card.persistence
 
     def restart_counters(self) -> None:
         self.loaded_at = time.monotonic()

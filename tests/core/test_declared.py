@@ -30,7 +30,7 @@ FILE = Declarations(
 class DeclaredBench(HealthBench):
     def start(self, systems):
         super().start(systems)
-        self.node.modules = [DeclaredGroups(self.node), ConfigWarnings(self.node, self.now), self.health]
+        self.node.modules = [DeclaredGroups(self.node), ConfigWarnings(self.node, self.now, list), self.health]
 
     def declare(self, wanted):
         self.change(lambda node: with_declarations(node.definitions, wanted))

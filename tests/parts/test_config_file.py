@@ -97,6 +97,11 @@ def test_a_version_stays_text_and_a_bus_id_takes_any_spelling(read):
 
 
 WRONG_SHAPES = [
+    ("settings:\n  - gpus: all\n    power_limit: 400", 3, "did you mean power_limit_w?"),
+    ("settings:\n  - gpus: all\n    power_limit_w: 400W", 3, "without a unit"),
+    ("settings:\n  - gpus: all\n    locked_clocks_mhz: [900]", 3, "needs 2 entries"),
+    ("settings:\n  - gpus: all\n    on_drift: fix", 3, "must be 'report' or 'undo'"),
+    ("settings:\n  - gpus: []", 2, "cannot be empty"),
     ("expects: {}", 1, "did you mean expect?"),
     ("listen: 1", 1, "put it under `flags`"),
     ("version: 1", 1, "goes with --config-file"),
@@ -123,6 +128,14 @@ WRONG_SHAPES = [
     (f"policies:\n  - {HOT}\n    actions:\n      - type: {SECRET}", 4, "must be 'webhook', 'program' or 'reset'"),
 ]
 WRONG_MEANINGS = [
+    ("settings: [{power_limit_w: 400}]", 1, "write `gpus: all`"),
+    ("settings: [{gpus: all, on_drift: undo}]", 1, "needs at least one of"),
+    ("settings: [{gpus: ['0'], power_limit_w: 400}]", 1, "can change at a boot"),
+    ("settings: [{gpus: [all, '1a:00.0'], power_limit_w: 400}]", 1, "not both"),
+    ("settings: [{gpus: MIG-5fd4f087-86f3-4b1c-9d0e-0a1b2c3d4e5f, ecc_mode: on}]", 1, "name its GPU"),
+    ("settings: [{model: 'A100*', power_limit_w: 400}]", 1, "no pattern"),
+    ("settings: [{gpus: all, locked_clocks_mhz: [900, 600]}]", 1, "lowest clock first"),
+    ("ignore: [{rule: 'setting_drift:power'}]", 1, "power_limit_w"),
     ("# Nothing.", 1, "is empty"),
     *((f"{key}:", 1, "write {}") for key in ("flags", "expect", "thresholds")),
     *((f"{key}: ''", 1, "write []") for key in ("ignore", "groups", "watches", "health_watches", "policies")),

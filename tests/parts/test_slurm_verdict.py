@@ -2,7 +2,7 @@
 
 from unittest.mock import Mock
 
-from dcgmi_py.slurm.verdict import on_node
+from dcgmi_py.slurm.verdict import on_job, on_node
 
 
 def test_a_host_that_the_engine_cannot_read_is_unknown_health_and_no_failure():
@@ -14,3 +14,15 @@ def test_a_host_that_the_engine_cannot_read_is_unknown_health_and_no_failure():
     verdict = on_node(client, Mock())
     assert verdict.objection(is_strict=False) is None
     assert verdict.objection(is_strict=True) == "health is unknown: no sys/"
+
+
+def test_a_prolog_waits_for_declared_settings_but_not_for_ever(monkeypatch):
+    incident = {"rule": "settings_pending", "severity": "warning", "injected": False, "message": "not yet made"}
+    pending = {"incidents": [incident], "unchecked": []}
+    client = Mock()
+    client.driver.return_value = {"state": "attached"}
+    client.gpus.return_value = client.repairs.return_value = []
+    client.node_health.side_effect = [pending, {"incidents": [], "unchecked": []}, pending]
+    assert on_job(client, Mock()).objection(is_strict=True) is None
+    monkeypatch.setattr("dcgmi_py.slurm.verdict.SETTINGS_WAIT_S", 0)
+    assert on_job(client, Mock()).objection(is_strict=True) == "health is unknown: not yet made"

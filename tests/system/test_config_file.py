@@ -1,6 +1,8 @@
 """--config on a running engine, and `dcgmi_py expect`."""
 
+import os
 import signal
+import socket
 
 import yaml
 
@@ -108,3 +110,22 @@ def test_an_ignored_fault_is_named_and_fails_neither_health_nor_a_diagnostic(pre
     assert "0:double_bit_ecc is ignored" in shown.stdout + shown.stderr
     assert engine.client.node_health()["overall"] == "healthy"
     engine.cli("diag", "-r", 1, "-i", 0)
+
+
+def test_systemd_hears_of_a_start_once_the_settings_are_made_and_a_reload_changes_them(prepare, tmp_path):
+    file = tmp_path / "node.yaml"
+    file.write_text("settings: [{gpus: all, power_limit_w: 200}, {gpus: '1f:00.0', power_limit_w: 9000}]")
+    engine = prepare("--config", file)
+    limits = lambda: [card.settings.get("power_limit_mw") for card in engine.machine.world.cards]  # noqa: E731
+    engine.machine.set_init_time(2.5)  # Longer than the engine waits before it serves.
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(f"\0{tmp_path.name}{os.getpid()}")
+        systemd.settimeout(60)
+        engine.start(env={**os.environ, "NOTIFY_SOCKET": f"@{tmp_path.name}{os.getpid()}"})
+        assert systemd.recv(100) == b"READY=1"
+    assert limits() == [200_000, None, 200_000]
+    assert [each.labels["gpu"] for each in engine.series("hostengine_config_drift") if each.value] == ["1"]
+    assert "power_limit_w" in engine.cli("config", "--clear").stderr
+
+    reload(engine, file, "settings: [{model: rtx 4090, power_limit_w: 300}]", "reloaded")
+    until(limits, [200_000, 300_000, 300_000])

@@ -6,6 +6,7 @@ from hostengine.core.errors import Code, Refusal
 from hostengine.core.fields import Missing, Value
 from hostengine.core.inventory import Gpu
 from hostengine.core.messages import SettingValue
+from hostengine.core.node import Node
 from hostengine.engine import Engine
 from hostengine.modules.config.settings import (
     CODES,
@@ -77,6 +78,12 @@ async def apply_setting(engine: Engine, gpu: Gpu, name: str, value: SettingValue
     if not (isinstance(found, Missing) or value == DEFAULT_CLOCKS or agrees(found, value)):
         raise Refusal(Code.CONFIG_FAILED, f"GPU {gpu.id} took {what}, but shows {as_text(found)}")
     return reply.values
+
+
+def announce(node: Node, gpu: Gpu, kind: str, settings: Settings) -> None:
+    texts = {name: as_text(value) for name, value in settings.items()}
+    listed = ", ".join(f"{name} {text}" for name, text in texts.items())
+    node.notices.append(gpu.notice(kind, f"has {listed}", **texts))
 
 
 async def _roll_back(engine: Engine, undo: list[tuple[Gpu, str, SettingValue]]) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from hostengine.core import occupancy
 from hostengine.core.errors import Code, Refusal, require_range
 from hostengine.core.fields import Missing, Value, named
 from hostengine.core.inventory import Gpu
@@ -13,6 +14,7 @@ Settings = dict[str, SettingValue]
 # In the order in which they are applied, with the fields that show them.
 # NVML cannot tell whether the clocks are locked.
 SETTINGS = {
+    "persistence_mode": (named("PERSISTENCE_MODE"),),
     "ecc_mode": (named("ECC_PENDING"),),
     "power_limit_w": (named("POWER_MGMT_LIMIT"),),
     "application_clocks_mhz": (named("APP_MEM_CLOCK"), named("APP_SM_CLOCK")),
@@ -33,7 +35,8 @@ LIMITS = {
 }
 ECC = named("ECC_MODE")
 PERSISTENCE = named("PERSISTENCE_MODE")
-SHOWN = (*(field for fields in SETTINGS.values() for field in fields), ECC, PERSISTENCE)
+SHOWN = (*(field for fields in SETTINGS.values() for field in fields), ECC)
+DRIFT_INTERVAL_S = 2
 
 CODES = {Missing.NO_PERMISSION: Code.NO_PERMISSION, Missing.NOT_SUPPORTED: Code.NOT_SUPPORTED}
 
@@ -46,7 +49,7 @@ def current(name: str, values: Mapping[int, Value]) -> SettingValue | Missing:
     found: list[Any] = [values[field] for field in SETTINGS[name]]
     if name == "compute_mode":
         return COMPUTE_MODES[int(found[0])]
-    if name == "ecc_mode":
+    if name in ("ecc_mode", "persistence_mode"):
         return bool(found[0])
     return (found[0], found[1]) if len(found) == 2 else float(found[0])
 
@@ -70,10 +73,14 @@ def fields_to_check(settings: Settings) -> list[int]:
     fields = [*SHOWN, MIN_POWER, MAX_POWER, MAX_CLOCK]
     if settings.keys() & {"application_clocks_mhz", "locked_clocks_mhz"}:
         fields.append(CLOCK_PAIRS)
+    if "persistence_mode" in settings:
+        fields += [occupancy.CPU_LINKS, occupancy.SHARED]
     return fields
 
 
 def check(gpu: Gpu, name: str, value: Any, values: Mapping[int, Any]) -> None:
+    if name == "persistence_mode":
+        _check_persistence(gpu, value, values)
     if reason := _first_missing((*SETTINGS[name], *LIMITS.get(name, ())), values):
         message = f"cannot set {name} on GPU {gpu.id}: {reason.replace('_', ' ')}. Nothing was changed"
         raise Refusal(CODES.get(reason, Code.CONFIG_FAILED), message)
@@ -92,6 +99,15 @@ def check(gpu: Gpu, name: str, value: Any, values: Mapping[int, Any]) -> None:
             examples = " or ".join(f"{memory},{sm}" for memory, sm in nearest)
             offer = f"such as {examples}, or 0,0 for the default"
             raise Refusal(Code.INVALID, f"{what} must be a pair that `dcgmi_py discovery -i c` lists, {offer}")
+
+
+def _check_persistence(gpu: Gpu, is_on: bool, values: Mapping[int, Value]) -> None:
+    what = f"cannot set persistence_mode on GPU {gpu.id}"
+    if values[PERSISTENCE] is Missing.NO_PERMISSION:
+        cause = "the engine cannot reach nvidia-persistenced's socket: it must run as root, and see the host's /run"
+        raise Refusal(Code.NO_PERMISSION, f"{what}: {cause}")
+    if not is_on and occupancy.is_joined_to_cpu(values):  # NVML's handle of such a GPU would no longer be valid.
+        raise Refusal(Code.NOT_SUPPORTED, f"{what}: it must stay on, as the host uses this GPU's memory")
 
 
 def _first_missing(fields: Iterable[int], values: Mapping[int, Value]) -> Missing | None:

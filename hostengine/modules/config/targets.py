@@ -19,13 +19,15 @@ from hostengine.core.module import Module
 from hostengine.core.node import Node
 from hostengine.core.notices import Notice
 from hostengine.core.plan import LiveWatch
-from hostengine.core.restoring import Restorer
+from hostengine.core.restoring import RESTORE_S, Restorer
 from hostengine.core.sessions import Session
 from hostengine.engine import Engine
 from hostengine.engine.requests import ReadFields
-from hostengine.modules.config.apply import Values, apply_all, apply_setting, read_and_check
+from hostengine.modules.config.apply import Values, announce, apply_all, apply_setting, read_and_check
+from hostengine.modules.config.declared import DeclaredSettings
 from hostengine.modules.config.settings import (
     DEFAULT_CLOCKS,
+    DRIFT_INTERVAL_S,
     ECC,
     PERSISTENCE,
     SETTINGS,
@@ -37,12 +39,14 @@ from hostengine.modules.config.settings import (
 )
 from hostengine.modules.config.stored import TARGETS, Target, with_suspended, with_target
 
-DRIFT_INTERVAL_S = 2
 UNKNOWN = "unknown"  # As the value of a setting that could be neither applied nor read.
 
 
 class Config(Module, Restorer):
-    def __init__(self, engine: Engine, is_resetting: Callable[[Definitions, str], bool]) -> None:
+    def __init__(
+        self, engine: Engine, declared: DeclaredSettings, is_resetting: Callable[[Definitions, str], bool]
+    ) -> None:
+        self._declared = declared
         self._engine = engine
         self._node = engine.node
         self._lock = asyncio.Lock()
@@ -100,16 +104,26 @@ class Config(Module, Restorer):
             raise Refusal(Code.INVALID, f"give at least one of {', '.join(SETTINGS)}")
         async with self._lock:
             gpus = changes.attached_gpus(self._node, group, whole=True)
+            for gpu in gpus:
+                self._declared.refuse_change(gpu, settings)
             return await self._apply(dict.fromkeys(gpus, settings), "config_set")
 
     async def enforce(self, group: int) -> list[types.Config]:
         async with self._lock:
             gpus = changes.attached_gpus(self._node, group, whole=True)
             wanted = {gpu: dict(target.settings) for gpu, target in self.targets.items() if gpu in gpus}
-            if not wanted:
+            declared = [gpu for gpu in gpus if self._declared.of(gpu)]
+            if not wanted and not declared:
                 names = ", ".join(f"GPU {gpu.id}" for gpu in gpus)
                 raise Refusal(Code.NOT_CONFIGURED, f"no GPU of group {group} has a target ({names}): set one first")
-            return await self._apply(wanted, "config_enforced")
+            try:
+                views = await self._apply(wanted, "config_enforced") if wanted else []
+            finally:  # A target that fails does not keep the file's settings from being made.
+                await self._declared.enforce(declared, RESTORE_S)
+            by_id = {view["gpu"]: view for view in views}
+            for gpu in declared:
+                by_id[gpu.id] = self._view(gpu, (await self._engine.requests.send(gpu, SHOWN)).values)
+            return [by_id[gpu.id] for gpu in gpus if gpu.id in by_id]
 
     async def forget(self, group: int) -> None:
         """Also those that a reset or a maintenance would put back."""
@@ -157,7 +171,9 @@ class Config(Module, Restorer):
         self._node.amend(lambda old: old.with_rows(TARGETS, {**targets, **old.rows(TARGETS)}))
 
     def lacking(self, bus_ids: Container[str]) -> str | None:
-        """Names a GPU in these slots that does not have its settings."""
+        """Names a GPU in these slots that does not have its settings, or any whose declared ones are not yet tried."""
+        for gpu in self._declared.awaited():
+            return f"the declared settings of GPU {gpu.id} are not yet made"
         for gpu, target in self.targets.items():
             if gpu.binding.bus_id in bus_ids and (target.is_suspended or target.drift):
                 return f"GPU {gpu.id} lacks its settings ({', '.join(target.drift or target.settings)})"
@@ -165,7 +181,8 @@ class Config(Module, Restorer):
 
     def has_restored(self) -> bool:
         answering = [gpu for gpu in self._node.inventory.attached if gpu.state is State.OK]
-        return self._node.definitions.is_driver_detached or not any(map(self.awaits_target, answering))
+        is_awaited = any(map(self.awaits_target, answering)) or bool(self._declared.awaited())
+        return self._node.definitions.is_driver_detached or not is_awaited
 
     # What the node asks.
 
@@ -181,6 +198,7 @@ class Config(Module, Restorer):
     def evaluate(self, now: float) -> None:
         node = self._node
         main = node.supervisor.main
+        self._drop_declared()
         for gpu, target in self.targets.items():
             if gpu in self._restoring or self._is_changing or self._is_in_operation(node.definitions, gpu):
                 continue
@@ -190,6 +208,12 @@ class Config(Module, Restorer):
                 self._sessions[gpu] = main
                 self._restoring.add(gpu)
                 self._engine.spawn(self._restore(gpu), self.part)
+
+    def _drop_declared(self) -> None:
+        """A setting of the file takes the place of one that a client has made."""
+        for gpu, target in self.targets.items():
+            if names := target.settings.keys() & self._declared.of(gpu).keys():
+                self._amend(_uuid(gpu), partial(_without_settings, tuple(names)))
 
     def _compare(self, gpu: Gpu, target: Target, values: Values) -> None:
         drift = dict(target.drift)
@@ -257,7 +281,7 @@ class Config(Module, Restorer):
         if gpu.state is State.OK:
             self._node.amend(resume)
         if applied:
-            self._announce(gpu, "config_restored", applied)
+            announce(self._node, gpu, "config_restored", applied)
 
     async def _try_to_apply(self, gpu: Gpu, name: str, value: SettingValue) -> bool:
         """One that a new driver refuses must not cost the others."""
@@ -291,7 +315,7 @@ class Config(Module, Restorer):
             if not earlier[gpu].settings:
                 self._sessions[gpu] = self._node.supervisor.main
             self._amend(_uuid(gpu), partial(_after_applying, settings))
-            self._announce(gpu, kind, settings)
+            announce(self._node, gpu, kind, settings)
         self._engine.refresh()
         await self._engine.stored()
         return [self._view(gpu, values) for gpu, values in after.items()]
@@ -330,11 +354,6 @@ class Config(Module, Restorer):
         if uuid in self._node.definitions.rows(TARGETS):
             self._node.amend(amend)
 
-    def _announce(self, gpu: Gpu, kind: str, settings: Settings) -> None:
-        texts = {name: as_text(value) for name, value in settings.items()}
-        listed = ", ".join(f"{name} {text}" for name, text in texts.items())
-        self._node.notices.append(gpu.notice(kind, f"has {listed}", **texts))
-
     def _target(self, gpu: Gpu) -> Target | None:
         """None also if the card was bound anew while no engine ran."""
         target = self._node.definitions.rows(TARGETS).get(gpu.uuid or "")
@@ -345,6 +364,8 @@ class Config(Module, Restorer):
 
     def _view(self, gpu: Gpu, values: Values) -> types.Config:
         target = self._target(gpu) or Target(None)
+        declared = self._declared.of(gpu)
+        wanted = {**target.settings, **declared}
         found = {name: current(name, values) for name in SETTINGS}
         known = {name: value for name, value in found.items() if not isinstance(value, Missing)}
         is_pending = "ecc_mode" in known and not isinstance(values[ECC], str) and values[ECC] != known["ecc_mode"]
@@ -353,14 +374,17 @@ class Config(Module, Restorer):
             shown["ecc_mode"] = bool(values[ECC])
 
         def differs(name: str) -> bool:
-            return not agrees(known[name], target.settings[name]) if name in known else name in target.drift
+            if name in known and wanted[name] != DEFAULT_CLOCKS:
+                return not agrees(known[name], wanted[name])
+            return name in target.drift or name in self._declared.differing(gpu)
 
         return types.Config(
             gpu=gpu.id,
-            target=cast(types.Settings, {name: target.settings.get(name) for name in SETTINGS}),
+            target=cast(types.Settings, {name: wanted.get(name) for name in SETTINGS}),
             current=cast(types.Settings, {name: shown.get(name) for name in SETTINGS}),
             missing={name: value for name, value in found.items() if isinstance(value, Missing)},
-            drift=list(filter(differs, target.settings)),
+            drift=list(filter(differs, wanted)),
+            declared=list(declared),
             reset_required=is_pending,
         )
 
@@ -373,6 +397,10 @@ def _uuid(gpu: Gpu) -> str:
 def _after_detach(target: Target) -> Target:
     """It ends, unless a reset or a maintenance will put it back."""
     return target if target.is_suspended else replace(target, settings={})
+
+
+def _without_settings(names: tuple[str, ...], target: Target) -> Target:
+    return replace(target, settings=without(target.settings, *names), drift=without(target.drift, *names))
 
 
 def _after_applying(applied: Settings, target: Target) -> Target:

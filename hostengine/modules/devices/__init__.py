@@ -10,9 +10,19 @@ from hostengine.modules.devices.stored import (
     PODS_PAUSED,
     RESETS,
     STOPPED,
+    is_persistence_paused,
     is_resetting,
 )
 
 TABLES = (RESETS, AWAITED_MEMBERSHIPS, STOPPED, PODS_PAUSED, FABRIC_LACKS_RESET)
 
-__all__ = ["RESETS", "TABLES", "Holders", "MembershipRestorer", "Operations", "Resets", "is_resetting"]
+__all__ = [
+    "RESETS",
+    "TABLES",
+    "Holders",
+    "MembershipRestorer",
+    "Operations",
+    "Resets",
+    "is_persistence_paused",
+    "is_resetting",
+]

@@ -40,5 +40,10 @@ RESETS = Table[str, Reset]("reset", format_1_key="resets")  # By bus id.
 AWAITED_MEMBERSHIPS = Document[frozenset[Membership]]("awaited_memberships", frozenset(), ends_with_boot=True)
 
 
+def is_persistence_paused(definitions: Definitions, bus_id: str) -> bool:
+    """The engine has turned persistence mode off, and will turn it on again."""
+    return bus_id in definitions.value(STOPPED).persistent
+
+
 def is_resetting(definitions: Definitions, bus_id: str) -> bool:
     return bus_id in definitions.rows(RESETS)

@@ -1,6 +1,6 @@
 """Keeps the incidents up to date, whether or not anybody asks."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from time import monotonic
 
@@ -34,6 +34,9 @@ from hostengine.rules.causes import is_needed_by
 
 AGAINST_BASELINE = ("nvlink_down", "pcie_narrowed", "pcie_slowed")
 
+# Gives another module's incidents. It is handed a way to find one that is open.
+Source = Callable[[Callable[[IncidentKey], Incident | None]], Iterable[Incident]]
+
 
 class Health(Module):
     def __init__(self, node: Node, started: float) -> None:
@@ -43,6 +46,7 @@ class Health(Module):
         self._incidents: dict[IncidentKey, Incident] = {}  # With the ignored ones, whose rules go on.
         self.ignored: dict[IncidentKey, Incident] = {}
         self.expectations = Expectations(node, self._recall)
+        self.sources: list[Source] = []
         self._causes: dict[IncidentKey, IncidentKey] = {}  # By effect.
         self._devices: dict[Entity, Description] = {}  # Those that were present in the last round.
         self._gpus: list[Entity] = []  # Among those.
@@ -347,6 +351,7 @@ class Health(Module):
         of_entities += self._of_others(now)
         of_entities += self._logged.find(self._devices, now)
         of_entities += self.expectations.find({each.entity for each in of_entities}, now)
+        of_entities += [incident for source in self.sources for incident in source(self._recall)]
         # The blind spots are found last, as they include a rule that has just failed.
         return [*incidents.of_problems(self._node), *blind_spots.find(self._node, now), *of_entities]
 

@@ -12,6 +12,7 @@ from hostengine.core.keys import require_key
 from hostengine.core.names import find_present, kind_named
 from hostengine.core.node import Node
 from hostengine.core.remembered import MISSING
+from hostengine.core.site import SETTING_NAMES, UNMET_SETTINGS
 from hostengine.core.xids import meaning
 from hostengine.modules.health import expected
 from hostengine.modules.health.faults import KERNEL_ERRORS
@@ -60,6 +61,10 @@ def parse_rule(rule: str, use: str = "that can be ignored") -> Ignorable:
         return Ignorable(rule, kinds[name])
     if name in expected.NAMES:
         return _of_declaration(name, subject)
+    if name in UNMET_SETTINGS:
+        if subject not in SETTING_NAMES:
+            raise _invalid(f"{quoted(subject)} cannot follow {name}: give {', '.join(SETTING_NAMES)}")
+        return Ignorable(rule, {GPU})
     if name in _OF_A_SLOT:
         return Ignorable(f"{name}:{require_key(GPU, subject)}", set())
     if name in _WITH_A_CODE:
@@ -72,7 +77,7 @@ def _kinds_by_name() -> dict[str, set[str]]:
     logged = [name for matcher in MATCHERS for name in matcher.names]
     of_node = [*logged, *problems.KINDS, "kernel_log_gap", "kernel_log_unreadable", expected.TOO_FEW, expected.ABSENT]
     kinds: dict[str, set[str]] = {name: set() for name in of_node}
-    kinds |= {name: {GPU} for name in KERNEL_ERRORS}
+    kinds |= {name: {GPU} for name in (*KERNEL_ERRORS, *UNMET_SETTINGS)}
     kinds |= {name: {rule.kind} for name, rule in RULES.items()}  # A logged fault with a rule's name is an entity's.
     for system in all_systems():
         kinds[f"no_{system}_data"] = {rule.kind for rule in RULES.values() if rule.system == system}

@@ -126,5 +126,6 @@ SETTERS: dict[str, tuple[Callable[[SimulatedGpu], bool], Callable[..., dict[str,
     "SetGpuLockedClocks": (_has_clocks, lambda gpu, low, high: {"locked_mhz": high} if low <= high else None),
     "ResetGpuLockedClocks": (_has_clocks, lambda gpu: {"locked_mhz": 0}),
     "SetComputeMode": (_can_answer("ComputeMode"), lambda gpu, mode: {"compute_mode": mode}),
+    "SetPersistenceMode": (_can_answer("PersistenceMode"), lambda gpu, is_on: {"persistence": is_on}),
     "SetEccMode": (_can_answer("ECC_CURRENT"), lambda gpu, is_on: {"ecc_pending": is_on}),
 }

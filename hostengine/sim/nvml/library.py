@@ -70,7 +70,7 @@ class Library:
             return fail("DRIVER_NOT_LOADED")
         if world.module != self._version:
             return fail("LIB_RM_VERSION_MISMATCH")
-        if not world.is_persistent:
+        if not all(map(world.is_persistent_on, world.cards)):
             self._machine.forget_idle_settings()
         grabs_leaving = int(self._version.partition(".")[0]) <= 570
         cards = [card for card in world.cards if card.minor is not None and (grabs_leaving or not card.leaving)]
@@ -243,7 +243,10 @@ class Library:
         settings = setter(gpu, *map(value_of, arguments))
         if not settings:
             return fail("INVALID_ARGUMENT")
-        self._machine.configure(gpu.card.slot, settings)
+        if "persistence" in settings:
+            self._machine.set_card_persistent(gpu.card.slot, bool(settings["persistence"]))
+        else:
+            self._machine.configure(gpu.card.slot, settings)
         return 0
 
     def _enter(self, handle: Any) -> SimulatedGpu | None:
