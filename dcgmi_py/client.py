@@ -305,15 +305,15 @@ class Client:
 
     def health(self, group: int = 0) -> types.Health:
         """The verdict on a group, with its incidents."""
-        return self._http.request("GET", f"/v1/groups/{_segment(group)}/health")
+        return self._http.read_names(f"/v1/groups/{_segment(group)}/health")
 
     def node_health(self) -> types.Health:
         """The verdict on the node and all its entities, with the incidents."""
-        return self._http.request("GET", "/v1/health")
+        return self._http.read_names("/v1/health")
 
     def incidents(self) -> list[types.Incident]:
         """The open incidents, acknowledged or not."""
-        return self._http.request("GET", "/v1/incidents")
+        return self._http.read_names("/v1/incidents")
 
     def acknowledge(self, incident: str, note: str = "") -> types.Incident:
         """Say that an incident is known, so that it no longer counts in the verdict. `incident` is its id."""

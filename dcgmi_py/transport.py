@@ -82,6 +82,11 @@ class Transport:
         with self._exchange("GET", path, None, query, self._timeout_s, token_use) as response:
             return json.loads(response.read())
 
+    def read_names(self, path: str) -> Any:
+        """A read that names tenants with the token. Monitoring repeats it, so the engine must first prove itself."""
+        with self._exchange("GET", path, None, {}, self._timeout_s, TokenUse.IF_PROVEN) as response:
+            return json.loads(response.read())
+
     def read_pages(self, path: str, **query: object) -> list[Any]:
         """A whole list, with its secrets if there is a token."""
         items = []

@@ -178,8 +178,33 @@ class Round(TypedDict):
     rows: list[Row]
 
 
+class Tenant(TypedDict):
+    """Who uses a GPU. `container` is its name in its pod, or else the start of its id."""
+
+    uid: int | None
+    user: str | None
+    program: str | None
+    job: str | None
+    container: str | None
+    pod: str | None
+    namespace: str | None
+
+
+class IdleGpu(TypedDict):
+    """A GPU that has been held without any work for long. `hidden_tenants` counts those that the caller may not see."""
+
+    gpu: int
+    uuid: str | None
+    idle_s: int
+    tenants: list[Tenant]
+    hidden_tenants: int
+
+
 class Event(TypedDict):
-    """`gpu` is the id that the GPU had at the time: ids are given afresh at each `engine_started`."""
+    """`gpu` is the id that the GPU had at the time: ids are given afresh at each `engine_started`.
+
+    A fault has the `tenants` that were on its GPU, if any. `hidden_tenants` counts those that the caller may not see.
+    """
 
     seq: int
     time: float
@@ -188,6 +213,8 @@ class Event(TypedDict):
     uuid: str | None
     message: str
     data: dict[str, str | bool | int | float | None]
+    tenants: NotRequired[list[Tenant]]
+    hidden_tenants: NotRequired[int]
 
 
 class Instance(TypedDict):
@@ -218,6 +245,7 @@ class Incident(TypedDict):
     """`entity` is null for the node, and `gpu` for all but a GPU. `clears` says in words when it ends.
 
     `cause` is the id of the incident that explains it, which has no cause itself. It may be outside a group's report.
+    `tenants` were on the GPU when it began, and `hidden_tenants` counts those that the caller may not see.
     """
 
     id: str
@@ -236,6 +264,8 @@ class Incident(TypedDict):
     injected: bool
     acknowledged: Acknowledgement | None
     cause: str | None
+    tenants: list[Tenant]
+    hidden_tenants: int
 
 
 class Unchecked(TypedDict):
@@ -448,6 +478,9 @@ class Holder(TypedDict):
     unit: str | None
     container: str | None
     job: str | None
+    pod: str | None
+    namespace: str | None
+    memory_bytes: int | None  # On all GPUs together.
 
 
 class Holders(TypedDict):
@@ -456,6 +489,7 @@ class Holders(TypedDict):
     processes: list[Holder]
     modules: list[str]
     blind_spot: str | None
+    idle: list[IdleGpu]
 
 
 class Selection(TypedDict):
@@ -562,19 +596,26 @@ class Job(JobEntry):
     gpus: list[JobGpu]
 
 
-class Process(TypedDict):
+class Process(Tenant):
     pid: int
     memory_bytes: int | None
 
 
 class GpuProcesses(TypedDict):
-    """Either a count, or the reason why there is none. `processes` is also null without the token."""
+    """Either a count, or the reason why there is none.
+
+    `processes` are those that the caller may see, and null if it may see none. `allocations` are the pods and jobs that
+    have the GPU and no process on it. `blind_spot` says why processes have no names.
+    """
 
     gpu: int
     uuid: str | None
     count: int | None
     reason: str | None
     processes: list[Process] | None
+    allocations: list[Tenant]
+    idle: IdleGpu | None
+    blind_spot: str | None
 
 
 StopCause = Literal["request", "attach", "detach", "timeout", "lease", "engine"]

@@ -8,6 +8,7 @@ from hostengine.core.kernel_lines import ErrorLine
 from hostengine.core.notices import Notice
 from hostengine.core.plan import LiveWatch
 from hostengine.core.problems import Problem
+from hostengine.core.tenant import Tenant
 from hostengine.core.xids import Raised
 
 
@@ -51,6 +52,10 @@ class Module:
 
     def jobs_on(self, gpu: Entity) -> Iterable[str]:
         """The names of the jobs that have this GPU, as far as this module knows."""
+        return ()
+
+    def affected_by(self, notice: Notice, now: float) -> tuple[Tenant, ...]:
+        """Who was on the GPU when this happened, if it is a fault."""
         return ()
 
     def evaluate(self, now: float) -> None:

@@ -32,6 +32,7 @@ from hostengine.core.site import ConfigStatus, Expected, Ignored
 from hostengine.core.slots import numbered_slots, with_cards
 from hostengine.core.states import STARTING
 from hostengine.core.supervisor import Supervisor
+from hostengine.core.tenant import Tenant
 from hostengine.core.view import STALL_S, NodeView
 from hostengine.core.xid_counter import XidCounter
 from hostengine.core.xids import OpenFault, Raised, Sighting
@@ -254,7 +255,7 @@ class Node(NodeView):
             self._send_events(now)
             self._evaluate_at = now
             self.revision += 1
-        taken = [*self.notices]
+        taken = [notice._replace(tenants=self.affected_by(notice, now)) for notice in self.notices]
         self._sent = 0
         self.notices.clear()
         return taken
@@ -267,6 +268,12 @@ class Node(NodeView):
     def intervals(self, entity: Entity) -> Mapping[int, float]:
         """How often its collector must read each field."""
         return self._intervals.get(entity, {})
+
+    def affected_by(self, notice: Notice, now: float) -> tuple[Tenant, ...]:
+        if notice.tenants:
+            return notice.tenants
+        answers = self.dispatcher.ask(lambda module: module.affected_by(notice, now), if_failed=tuple[Tenant, ...]())
+        return tuple(tenant for answer in answers for tenant in answer)
 
     def _job_on(self, gpu: Gpu) -> str | None:
         """None if several share it."""

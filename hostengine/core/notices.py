@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from hostengine.core.entity import Entity
+from hostengine.core.tenant import Tenant
 
 # These are logged as warnings, and the other kinds as information.
 WARNING_KINDS = frozenset(
@@ -56,3 +57,4 @@ class Notice(NamedTuple):
     uuid: str | None = None
     data: Mapping[str, Detail] = {}
     entity: Entity | None = None
+    tenants: tuple[Tenant, ...] = ()  # Never in the message, which anyone may read.

@@ -18,7 +18,8 @@ from hostengine.services.declarations import redeclare, with_declarations
 log = logging.getLogger(__name__)
 
 PART = "reload"
-LIVE_FLAGS = ("debug", "expect_gpus", "watch_health")  # Any other needs a restart.
+# Any other needs a restart.
+LIVE_FLAGS = ("debug", "expect_gpus", "idle_after", "names_for_local_users", "names_on_metrics", "watch_health")
 
 
 class Reloader:
@@ -81,6 +82,7 @@ class Reloader:
         node.expected = options.config.expected
         node.thresholds = options.config.thresholds
         node.ignored = options.config.ignored
+        self._modules.tenants.settings = options.tenants
         node.expected_gpus = options.expect_gpus
         self._modules.settings.configure(options.config.declarations.file, options.config.settings)
         self._modules.health.watch_all("--watch-health", options.watch_health)

@@ -5,14 +5,21 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from itertools import islice, takewhile
+from typing import cast
 
+from dcgmi_py import types
 from dcgmi_py.types import Event
 from hostengine.core import limits
 from hostengine.core.notices import WARNING_KINDS, Notice
+from hostengine.core.tenant import Tenant
 
 log = logging.getLogger(__name__)
 
 REVISABLE = 1000  # How many of the newest events `revise` looks through.
+
+
+def tenant_view(tenant: Tenant) -> types.Tenant:
+    return cast(types.Tenant, tenant._asdict())
 
 
 class Journal:
@@ -22,11 +29,13 @@ class Journal:
         self.last_seq = max(issued_seq, self._events[-1]["seq"] if self._events else 0)
 
     def record(self, notice: Notice) -> None:
-        kind, message, gpu, uuid, data, _ = notice
+        kind, message, gpu, uuid, data, _, tenants = notice
         self.last_seq += 1
         self._events.append(
             Event(seq=self.last_seq, time=time.time(), kind=kind, gpu=gpu, uuid=uuid, message=message, data={**data})
         )
+        if tenants:
+            self._events[-1]["tenants"] = [tenant_view(tenant) for tenant in tenants]
         log.log(logging.WARNING if kind in WARNING_KINDS else logging.INFO, "%s", message)
 
     def revise(self, old: Notice, new: Notice) -> None:

@@ -23,6 +23,7 @@ from hostengine.export import (
     process,
     repair_metrics,
     usage_metrics,
+    tenant_metrics,
 )
 from hostengine.export.computed import HEALTH, Computed
 from hostengine.export.metrics import Metrics
@@ -147,6 +148,7 @@ class Page(Module):
         yield from (partial(metric.render, scrape) for metric in port_metrics.METRICS)
         yield from (partial(metric.render, scrape) for metric in repair_metrics.METRICS)
         yield from (partial(metric.render, self._modules.ledger) for metric in usage_metrics.METRICS)
+        yield from (partial(metric.render, scrape) for metric in tenant_metrics.METRICS)
         yield from (partial(metric.render, self) for metric in METRICS)
         yield process.render
 

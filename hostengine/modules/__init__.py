@@ -75,7 +75,7 @@ class Modules:
         self.config = Config(engine, self.settings, devices.is_resetting)
         restorers = [self.config, MembershipRestorer(node)]
         self.latch = Latch(engine, restorers)
-        self.health = Health(node, engine.about.started)
+        self.health = Health(node, engine.about.started, self.tenants.at)
         self.health.sources.append(self.settings.incidents)
         examiner = self.health.examiner
         self.holders = Holders(node, host_root)
@@ -91,6 +91,7 @@ class Modules:
         obstacle = partial(_maintenance_obstacle, node, self.resets)
         self.maintenances = Maintenances(engine, Peers(self.latch, self.resets, self.drains, health_failure, obstacle))
         self.jobs = Jobs(engine, self.health.worst_by_system)
+        self.tenants.allocators.append(self.jobs.allocations)
         self.fitness = Fitness((*examiner.fields, PERSISTENCE), self._faults)
         node.modules += [DeclaredGroups(node), ConfigWarnings(node, time.monotonic(), self.settings.unmatched)]
         node.modules += [self.settings]

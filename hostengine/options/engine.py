@@ -27,6 +27,7 @@ from hostengine.core.entity import GPU
 from hostengine.export.settings import ExportSettings
 from hostengine.modules.repair.settings import Level
 from hostengine.modules.reservations import Quota
+from hostengine.modules.tenants import TenantSettings
 from hostengine.options import config, exporter, values
 from hostengine.options.config import Config
 from hostengine.options.values import LOOPBACK, Address
@@ -51,6 +52,7 @@ class Options:
     driver_roots: list[Path]
     watch_health: bool
     export: ExportSettings
+    tenants: TenantSettings
     debug: bool
     log_as_json: bool
     expect_gpus: int
@@ -156,6 +158,7 @@ def _options(
         driver_roots=[Path(root).absolute() for root in given.driver_root],
         watch_health=given.watch_health,
         export=exporter.settings(given),
+        tenants=TenantSettings(given.names_for_local_users, given.names_on_metrics, given.idle_after),
         debug=given.debug,
         log_as_json=given.log_format == "json",
         expect_gpus=given.expect_gpus,
@@ -293,6 +296,25 @@ def _parser() -> argparse.ArgumentParser:
         type=values.whole_number(1, 366 * 86_400),
         metavar="SECONDS",
         help="a user's reservation ends after this long, though its command goes on (default: with its command)",
+    )
+    add(
+        "--names-for-local-users",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="show everyone on the Unix socket who uses the GPUs (default off: each user sees their own)",
+    )
+    add(
+        "--names-on-metrics",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="show users, programs and containers on /metrics (default off: only pods and jobs)",
+    )
+    add(
+        "--idle-after",
+        type=values.whole_number(1, 30 * 86_400),
+        default=TenantSettings().idle_after_s,
+        metavar="SECONDS",
+        help="a GPU that is held and does no work for this long is named as idle (default %(default)s)",
     )
     add("--scheduler", choices=("slurm", "kubernetes"), help="where this node's health is shown, and it is drained")
     add("--node-name", type=_node_name, metavar="NAME", help="its name there (default: $NODE_NAME, or the host's name)")

@@ -1,15 +1,19 @@
 """Who holds the GPUs, and unbinding, binding and resetting one."""
 
+import time
 from typing import Annotated
 
 from pydantic import Field
 
 from dcgmi_py import types
 from hostengine.core import limits
+from hostengine.core.fields import Missing
+from hostengine.modules.tenants import idle_view
 from hostengine.services.callers import Caller
 from hostengine.services.inputs import Input
+from hostengine.services.names import hide_tenants
 from hostengine.services.node import slot_view
-from hostengine.services.rights import may_see_process
+from hostengine.services.rights import may_see_names
 from hostengine.services.service import Service
 
 
@@ -26,8 +30,17 @@ class DeviceService(Service):
     async def get_holders(self, caller: Caller) -> types.Holders:
         holders = self._modules.holders
         census = await holders.census()
-        processes = [holders.view(each, may_see_process(caller, each.uid)) for each in census.processes]
-        return types.Holders(processes=processes, modules=census.modules, blind_spot=census.blind_spot)
+        tenants = self._modules.tenants
+        await tenants.catch_up()
+        now = time.monotonic()
+        listed = (tenants.on(gpu.entity, now) for gpu in self._node.inventory.attached)
+        occupants = [each for found in listed if not isinstance(found, Missing) for each in found]
+        processes = [
+            holders.view(each, occupants, may_see_names(caller, each.uid, tenants.settings))
+            for each in census.processes
+        ]
+        idle = [hide_tenants(caller, idle_view(self._node, each, now), tenants.settings) for each in tenants.idle(now)]
+        return types.Holders(processes=processes, modules=census.modules, blind_spot=census.blind_spot, idle=idle)
 
     async def list_gpu_holders(self, caller: Caller, gpu: str) -> types.Holders:
         found = self._find_gpu(gpu)

@@ -12,11 +12,9 @@ from dcgmi_py import types
 from hostengine.core import limits
 from hostengine.services.callers import Caller
 from hostengine.services.inputs import require_valid
-from hostengine.services.rights import may_see_process
+from hostengine.services.names import hide_in_event
 from hostengine.services.service import Service
 from hostengine.services.streams import QUIET_S, Stream
-
-PROCESS_DETAILS = ("program", "uid", "job")
 
 Seq = Annotated[int, Field(ge=0)]
 PageSize = Annotated[int, Field(ge=1, le=limits.EVENT_PAGE)]
@@ -34,7 +32,7 @@ class EventService(Service):
         require_valid("limit", limit, PageSize)
         await self._engine.stored()
         events = self._stored_after(since)
-        return EventPage([_view(event, caller) for event in events[:limit]], has_more=len(events) > limit)
+        return EventPage([self._view(event, caller) for event in events[:limit]], has_more=len(events) > limit)
 
     async def stream_events(self, caller: Caller, since: int | None = None) -> Batches:
         """From now on, or after `since`. Yields an empty list while there are none."""
@@ -59,18 +57,11 @@ class EventService(Service):
                 events = self._stored_after(seq)[: limits.EVENT_PAGE]
                 # If there are none up to the last stored number, they were lost.
                 seq = events[-1]["seq"] if events else max(seq, writer.safe_seq)
-                yield [_view(event, caller) for event in events]
+                yield [self._view(event, caller) for event in events]
 
     def _stored_after(self, seq: int) -> list[types.Event]:
         events = self._engine.journal.since(seq)
         return events[: bisect_right(events, self._engine.state_writer.safe_seq, key=itemgetter("seq"))]
 
-
-def _view(event: types.Event, caller: Caller) -> types.Event:
-    data = event["data"]
-    if event["kind"] != "xid" or may_see_process(caller, data.get("uid")):
-        return event
-    hidden = list(PROCESS_DETAILS)
-    if "name=" in str(data.get("line")):  # The kernel's line names the program.
-        hidden.append("line")
-    return event | {"data": data | {key: None for key in hidden if key in data}}
+    def _view(self, event: types.Event, caller: Caller) -> types.Event:
+        return hide_in_event(caller, event, self._modules.tenants.settings)

@@ -9,6 +9,7 @@ from hostengine.core.node import Node
 from hostengine.modules import health
 from hostengine.services.callers import Caller
 from hostengine.services.inputs import Input
+from hostengine.services.names import hide_tenants
 from hostengine.services.ownership import expiry_time, not_yours
 from hostengine.services.service import Service
 
@@ -56,17 +57,17 @@ class HealthService(Service):
         module = self._modules.health
         await self._modules.settings.wait()
         await self._engine.reviewed(module.watch_of(group), module)
-        return health.report(self._node, module, group)
+        return self._report(caller, health.report(self._node, module, group))
 
     async def get_node_health(self, caller: Caller) -> types.Health:
         module = self._modules.health
         await self._modules.settings.wait()
         await self._engine.reviewed(module.node_watch(), module)
-        return health.node_report(self._node, module)
+        return self._report(caller, health.node_report(self._node, module))
 
     async def list_incidents(self, caller: Caller) -> list[types.Incident]:
         module = self._modules.health
-        return [health.view(module, incident) for incident in module.incidents.values()]
+        return self._shown(caller, [health.view(module, incident) for incident in module.incidents.values()])
 
     async def acknowledge(self, caller: Caller, incident: str, new: NewAcknowledgement) -> types.Incident:
         module = self._modules.health
@@ -76,3 +77,13 @@ class HealthService(Service):
         self._node.notices.append(notice)
         self._engine.refresh()
         return health.view(module, found)
+
+    def _report(self, caller: Caller, report: types.Health) -> types.Health:
+        report["incidents"] = self._shown(caller, report["incidents"])
+        report["acknowledged"] = self._shown(caller, report["acknowledged"])
+        if "ignored" in report:
+            report["ignored"] = self._shown(caller, report["ignored"])
+        return report
+
+    def _shown(self, caller: Caller, incidents: list[types.Incident]) -> list[types.Incident]:
+        return [hide_tenants(caller, incident, self._modules.tenants.settings) for incident in incidents]

@@ -17,11 +17,14 @@ from hostengine.core.names import require_attached
 from hostengine.core.node import Node
 from hostengine.core.records import PROCESSES, NvmlProcess
 from hostengine.core.shares import NO_OWNER
+from hostengine.engine.journal import tenant_view
 from hostengine.modules import jobs
+from hostengine.modules.tenants import idle_view
 from hostengine.services.callers import Caller
 from hostengine.services.inputs import Input, SomeNames
+from hostengine.services.names import hide_tenants
 from hostengine.services.ownership import expiry_time, not_yours, require_own
-from hostengine.services.rights import is_allowed
+from hostengine.services.rights import is_allowed, may_see_names, sees_all_names
 from hostengine.services.service import Service
 
 HIGHEST_UID = 2**32 - 2
@@ -83,7 +86,16 @@ class JobService(Service):
         await self._set_process_watch(caller, group, None)
 
     async def list_processes(self, caller: Caller) -> list[types.GpuProcesses]:
-        return await asyncio.gather(*(self._processes_on(caller, gpu) for gpu in self._node.inventory.attached))
+        gpus = list(self._node.inventory.attached)
+        lists = await asyncio.gather(*(self._read_processes(caller, gpu) for gpu in gpus))
+        tenants = self._modules.tenants
+        await tenants.catch_up()
+        now = time.monotonic()
+        idle = {each.gpu: idle_view(self._node, each, now) for each in tenants.idle(now)}
+        entries = zip(gpus, lists, strict=True)
+        return [
+            self._processes_on(caller, gpu, found, idle.get(gpu.entity)) for gpu, found in entries if gpu.is_attached
+        ]
 
     async def get_process(self, caller: Caller, pid: int) -> types.Job:
         return jobs.report(self._node, self._modules.jobs.process(pid), time.monotonic(), with_processes=True)
@@ -105,14 +117,28 @@ class JobService(Service):
 
         await self._budgets.ownership.change(caller, change)
 
-    async def _processes_on(self, caller: Caller, gpu: Gpu) -> types.GpuProcesses:
-        found = await self._read_processes(caller, gpu)
-        if isinstance(found, str):
-            return types.GpuProcesses(gpu=gpu.id, uuid=gpu.uuid, count=None, reason=found, processes=None)
-        listed = None
-        if is_allowed(caller, "see_all_processes"):
-            listed = [types.Process(pid=each.pid, memory_bytes=each.memory_bytes) for each in found]
-        return types.GpuProcesses(gpu=gpu.id, uuid=gpu.uuid, count=len(found), reason=None, processes=listed)
+    def _processes_on(
+        self, caller: Caller, gpu: Gpu, found: tuple[NvmlProcess, ...] | str, idle: types.IdleGpu | None
+    ) -> types.GpuProcesses:
+        tenants = self._modules.tenants
+        occupants = tenants.occupants(gpu.entity, () if isinstance(found, str) else found)
+        shown = [each for each in occupants if may_see_names(caller, each.tenant.uid, tenants.settings)]
+        processes = [
+            types.Process(**tenant_view(tenant), pid=process.pid, memory_bytes=process.memory_bytes)
+            for tenant, _, process, _ in shown
+            if process
+        ]
+        is_listed = not isinstance(found, str) and (processes or sees_all_names(caller, tenants.settings))
+        return types.GpuProcesses(
+            gpu=gpu.id,
+            uuid=gpu.uuid,
+            count=None if isinstance(found, str) else len(found),
+            reason=found if isinstance(found, str) else None,
+            processes=processes if is_listed else None,
+            allocations=[tenant_view(each.tenant) for each in shown if not each.process],
+            idle=idle and hide_tenants(caller, idle, tenants.settings),
+            blind_spot=tenants.blind_spot if found else None,
+        )
 
     async def _read_processes(self, caller: Caller, gpu: Gpu) -> tuple[NvmlProcess, ...] | str:
         """Or the reason why they are not known."""

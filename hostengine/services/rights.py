@@ -178,12 +178,6 @@ def authorize(caller: Caller, operation: str) -> Right:
     return RIGHTS[operation]
 
 
-def may_see_process(caller: Caller, uid: object) -> bool:
-    """Whether the caller may know more of this user's process than its pid."""
-    is_own = caller.uid is not None and caller.uid == uid
-    return is_own or is_allowed(caller, "see_all_processes")
-
-
 def sees_all_names(caller: Caller, settings: TenantSettings) -> bool:
     if settings.names_for_local_users and Role.SOCKET_USER in _roles_of(caller):
         return True

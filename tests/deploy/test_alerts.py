@@ -10,13 +10,20 @@ import httpx
 import pytest
 import yaml
 
-from hostengine.export import engine_metrics, module_metrics, page, repair_metrics, runbook
+from hostengine.export import engine_metrics, module_metrics, page, repair_metrics, runbook, tenant_metrics
 from tests.harness import PROJECT, free_address, needs, run, until
 
 GRAFANA = PROJECT / "grafana"
 RULES = [rule for group in yaml.safe_load((GRAFANA / "alerts.yml").read_text())["groups"] for rule in group["rules"]]
 EXPORTED = {
-    metric.name for metric in (*engine_metrics.METRICS, *module_metrics.METRICS, *repair_metrics.METRICS, *page.METRICS)
+    metric.name
+    for metric in (
+        *engine_metrics.METRICS,
+        *module_metrics.METRICS,
+        *repair_metrics.METRICS,
+        *tenant_metrics.METRICS,
+        *page.METRICS,
+    )
 }
 TARGET = {"job": "gpus", "instance": "n1:9400", "cluster": "east"}
 GPU = {"gpu": "2", "UUID": "GPU-2", "pci_bus_id": "00000000:3A:00.0"}

@@ -16,6 +16,7 @@ from hostengine.export import (
     process,
     repair_metrics,
     usage_metrics,
+    tenant_metrics,
 )
 from hostengine.export.metrics import Metric
 from tools.reference.markdown import code, prose, table
@@ -55,6 +56,7 @@ def blocks() -> Iterator[str]:
         *port_metrics.METRICS,
         *repair_metrics.METRICS,
         *usage_metrics.METRICS,
+        *tenant_metrics.METRICS,
         *page.METRICS,
     ]
     metrics.sort(key=lambda metric: metric.name)

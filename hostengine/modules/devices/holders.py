@@ -2,12 +2,14 @@
 
 import asyncio
 import threading
+from collections.abc import Iterable
 from concurrent.futures import Future
 from pathlib import Path
 
 from dcgmi_py import types
 from hostengine.core.errors import Code, Refusal
 from hostengine.core.node import Node
+from hostengine.core.tenant import UNKNOWN, Occupant
 from hostengine.hotplug.holders import Census, HoldingProcess, take_census
 
 CENSUS_S = 10
@@ -39,7 +41,12 @@ class Holders:
         except Refusal as refusal:
             return str(refusal)
 
-    def view(self, process: HoldingProcess, with_details: bool) -> types.Holder:
+    def view(self, process: HoldingProcess, occupants: Iterable[Occupant], with_details: bool) -> types.Holder:
+        """`occupants` add what the census cannot know: the pod and the memory."""
+        own = [each for each in occupants if each.process and each.process.pid == process.pid]
+        sizes = [each.process.memory_bytes for each in own if each.process]
+        memory = sum(filter(None, sizes)) if sizes and None not in sizes else None
+        tenant = own[0].tenant if own else UNKNOWN
         gpus = (self._node.inventory.in_slot(bus_id) for bus_id in process.bus_ids)
         return types.Holder(
             pid=process.pid,
@@ -49,8 +56,11 @@ class Holders:
             command=process.command if with_details else None,
             user=process.user if with_details else None,
             unit=process.unit if with_details else None,
-            container=process.container if with_details else None,
-            job=process.job if with_details else None,
+            container=tenant.container or process.container if with_details else None,
+            job=tenant.job or process.job if with_details else None,
+            pod=tenant.pod if with_details else None,
+            namespace=tenant.namespace if with_details else None,
+            memory_bytes=memory if with_details else None,
         )
 
     def _start(self) -> Future[Census]:

@@ -19,6 +19,7 @@ from hostengine.core.problems import Problem, empty_slot
 from hostengine.core.remembered import AWAITED, MISSING
 from hostengine.core.xids import Raised
 from hostengine.modules.health import acknowledgements, blind_spots, expected, incidents, watches
+from hostengine.modules.health.affected import Affected, TenantsAt
 from hostengine.modules.health.causes import find_causes
 from hostengine.modules.health.documents import ACKNOWLEDGEMENTS, BASELINES, WATCHES, Acknowledgement, HealthWatch
 from hostengine.modules.health.evaluator import EntityResults, Evaluator
@@ -39,7 +40,7 @@ Source = Callable[[Callable[[IncidentKey], Incident | None]], Iterable[Incident]
 
 
 class Health(Module):
-    def __init__(self, node: Node, started: float) -> None:
+    def __init__(self, node: Node, started: float, tenants_at: TenantsAt = lambda *_: ()) -> None:
         gpu_rules = [rule for rule in RULES.values() if rule.kind == GPU]
         self.examiner = Examiner(watches.fields_of(gpu_rules), self.examine, self.watch_others, self.examine_others)
         self._node = node
@@ -59,7 +60,8 @@ class Health(Module):
         self._faults = Faults(node, started)
         self._logged = LoggedIncidents(node)
         self._stored = StoredIncidents(node)
-        self._events = IncidentEvents(node, self._stored.left_open())
+        self.affected = Affected(node, tenants_at)
+        self._events = IncidentEvents(node, self._stored.left_open(), self.affected.of)
 
     # Watches.
 
@@ -294,6 +296,7 @@ class Health(Module):
         self.ignored = ignored
         self._update_causes(now)
 
+        self.affected.update(current, self._stored.dormant, now)
         self._events.update(filter(self._belongs_in_journal, current.values()), self._is_watched)
         self._end_dormant_incidents(now)
         self._stored.store(found, now)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from hostengine.core.documents import AnyTable, Table
 from hostengine.core.entity import Entity
+from hostengine.core.tenant import Tenant
 from hostengine.modules.health import upgrades
 from hostengine.rules import Extent, Incident, IncidentKey, Severity, all_systems
 
@@ -114,5 +115,6 @@ ACKNOWLEDGEMENTS = Table[IncidentKey, Acknowledgement](
 FAULTS = Table[int, Fault]("fault", check=_check_fault, has_ids=True, upgrades=[upgrades.fault], format_1_key="faults")
 BASELINES = Table[str, Baseline]("baseline", slot_of=lambda bus_id, _: bus_id)
 COUNTERS = Table[str, CountersAtStop]("health_counters", ends_with_boot=True)  # By the entity's path.
+AFFECTED = Table[IncidentKey, tuple[Tenant, ...]]("affected")
 
-TABLES: tuple[AnyTable, ...] = (WATCHES, INCIDENTS, ACKNOWLEDGEMENTS, FAULTS, BASELINES, COUNTERS)
+TABLES: tuple[AnyTable, ...] = (WATCHES, INCIDENTS, ACKNOWLEDGEMENTS, FAULTS, BASELINES, COUNTERS, AFFECTED)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from hostengine.core.description import Description
 from hostengine.core.node import Node
 from hostengine.core.notices import Detail, Notice
+from hostengine.core.tenant import Tenant
 from hostengine.modules.health import acknowledgements
 from hostengine.modules.health.documents import ACKNOWLEDGEMENTS
 from hostengine.rules import Incident, IncidentKey
@@ -52,8 +53,11 @@ class DescribedIncident(NamedTuple):
 
 
 class IncidentEvents:
-    def __init__(self, node: Node, already_journalled: Iterable[Incident]) -> None:
+    def __init__(
+        self, node: Node, already_journalled: Iterable[Incident], affected: Callable[[Incident], tuple[Tenant, ...]]
+    ) -> None:
         self._node = node
+        self._affected = affected
         self.journalled = self._describe(already_journalled)
 
     def update(self, incidents: Iterable[Incident], is_watched: Callable[[Incident], bool]) -> None:
@@ -65,7 +69,8 @@ class IncidentEvents:
                 self._node.notices.append(old.notice("health_cleared", f"no longer reports ({reason})", reason=reason))
         for new in current.values():
             if self._is_news(new.incident):
-                self._node.notices.append(new.notice("health_incident", f"has a health {new.incident.severity}"))
+                notice = new.notice("health_incident", f"has a health {new.incident.severity}")
+                self._node.notices.append(notice._replace(tenants=self._affected(new.incident)))
         self.journalled = current
 
     def _describe(self, incidents: Iterable[Incident]) -> dict[IncidentKey, DescribedIncident]:

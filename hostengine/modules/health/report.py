@@ -10,6 +10,7 @@ from hostengine.core.entity import GPU, Entity
 from hostengine.core.fields import Missing
 from hostengine.core.node import Node
 from hostengine.core.sessions import OUT_OF_REACH
+from hostengine.engine.journal import tenant_view
 from hostengine.modules.health.checks import Health
 from hostengine.modules.health.watches import covered_by, required_system
 from hostengine.rules import FAILURE, RULES, Incident, all_systems
@@ -55,6 +56,8 @@ def view(health: Health, incident: Incident) -> types.Incident:
         injected=incident.is_injected,
         acknowledged=types.Acknowledgement(time=given.time, note=given.note) if given else None,
         cause=health.id_of(cause) if cause else None,
+        tenants=[tenant_view(tenant) for tenant in health.affected.of(incident)],
+        hidden_tenants=0,
     )
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hostengine.core import changes, limits
 from hostengine.core.definitions import Definitions
-from hostengine.core.entity import Entity, State
+from hostengine.core.entity import GPU, Entity, State
 from hostengine.core.errors import Code, Refusal, quoted, require_range
 from hostengine.core.fields import Missing
 from hostengine.core.inventory import Gpu
@@ -17,6 +17,7 @@ from hostengine.core.module import Module
 from hostengine.core.node import Node
 from hostengine.core.plan import LiveWatch
 from hostengine.core.records import PROCESSES
+from hostengine.core.tenant import Allocation, Tenant
 from hostengine.core.xids import Raised
 from hostengine.engine import Engine
 from hostengine.modules.jobs import retention
@@ -168,6 +169,17 @@ class Jobs(Module):
     def jobs_on(self, gpu: Entity) -> list[str]:
         uuid = self._node.describe(gpu).uuid or ""
         return [recorder.job.name for recorder in self._running_on(uuid) if not recorder.job.is_process]
+
+    def allocations(self, entity: Entity) -> list[Allocation]:
+        """The jobs that a prolog has started for a user. Anyone else can make a record of any name, on any GPU."""
+        if not self._recorders or entity.kind != GPU:
+            return []
+        if any(instance.parent == entity for instance in self._node.registry.instances):  # A record names no instance.
+            return []
+        running = (recorder.job for recorder in self._running_on(self._node.describe(entity).uuid or ""))
+        return [
+            Allocation(Tenant(job.user, job=job.name)) for job in running if job.user is not None and job.owner is None
+        ]
 
     def evaluate(self, now: float) -> None:
         node = self._node

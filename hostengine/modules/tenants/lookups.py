@@ -74,6 +74,16 @@ class Lookups:
             return "/proc does not answer: a process or a GPU is stuck"
         return self.answer.blind_spot
 
+    @property
+    def is_behind(self) -> bool:
+        return len(self.asked) < len(self._wanted[0])
+
+    def has_ended(self, pid: int) -> bool:
+        return pid in self.asked and pid not in self.answer.processes
+
+    def user(self, uid: int) -> str:
+        return self.answer.users.get(uid, str(uid))
+
     def want(self, pids: frozenset[int], uids: frozenset[int], now: float) -> None:
         if (pids, uids) != self._wanted:
             self._wanted = (pids, uids)
@@ -104,7 +114,6 @@ class Lookups:
         finally:
             self._running_since = None
         self.asked = pids & self._wanted[0]
-        self.answer = answer._replace(
-            processes={pid: answer.processes[pid] for pid in self.asked & answer.processes.keys()}
-        )
+        still_listed = {pid: each for pid, each in answer.processes.items() if pid in self.asked}
+        self.answer = answer._replace(processes=still_listed)
         self._answered()

@@ -1,0 +1,32 @@
+"""Takes out of an answer the names that its caller may not see."""
+
+from typing import TypeVar
+
+from dcgmi_py import types
+from hostengine.core.tenant import Tenant
+from hostengine.modules.tenants import TenantSettings
+from hostengine.services.callers import Caller
+from hostengine.services.rights import may_see_names
+
+Naming = TypeVar("Naming", types.Event, types.Incident, types.IdleGpu)
+
+
+def hide_tenants(caller: Caller, document: Naming, settings: TenantSettings) -> Naming:
+    if "tenants" not in document:
+        return document
+    shown = [each for each in document["tenants"] if may_see_names(caller, each["uid"], settings)]
+    copy = document.copy()
+    copy["tenants"] = shown
+    copy["hidden_tenants"] = len(document["tenants"]) - len(shown)
+    return copy
+
+
+def hide_in_event(caller: Caller, event: types.Event, settings: TenantSettings) -> types.Event:
+    event = hide_tenants(caller, event, settings)
+    data = event["data"]
+    if may_see_names(caller, data.get("uid"), settings):
+        return event
+    hidden = [key for key in Tenant._fields if key in data]
+    if event["kind"] == "xid" and "name=" in str(data.get("line")):  # The kernel's line names the program.
+        hidden.append("line")
+    return event | {"data": data | dict.fromkeys(hidden)} if hidden else event
