@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
+from dcgmi_py import tenants
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from dcgmi_py.types import Holder
 
 
 def origin(holder: Holder) -> str:
-    """What the process belongs to: its job, or else its container, or else its systemd unit."""
-    if holder["job"]:
-        return f"job {holder['job']}"
-    if holder["container"]:
-        return f"container {holder['container']}"
-    return holder["unit"] or ""
+    """What the process belongs to: its pod, job or container, or else its systemd unit."""
+    return tenants.origin(holder) or holder["unit"] or ""

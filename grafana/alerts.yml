@@ -20,6 +20,12 @@ groups:
             {{ range printf "hostengine_finding{job=%q, instance=%q, pci_bus_id=%q, entity=%q, severity='failure'}"
             $labels.job $labels.instance $labels.pci_bus_id $labels.entity | query | sortByLabel "rule" -}}
             {{ .Labels.rule }}: {{ .Labels.advice }}. {{ end }}
+            {{- range printf "hostengine_affected_tenant{job=%q, instance=%q, pci_bus_id=%q, entity=%q}"
+            $labels.job $labels.instance $labels.pci_bus_id $labels.entity | query -}}
+            Affected:{{ with .Labels.tenant_user }} user {{ . }}{{ end }}
+            {{- with .Labels.tenant_program }} ({{ . }}){{ end }}{{ with .Labels.tenant_job }} job {{ . }}{{ end }}
+            {{- if .Labels.tenant_pod }} pod {{ .Labels.tenant_namespace }}/{{ .Labels.tenant_pod }}{{ end }}
+            {{- with .Labels.tenant_container }} container {{ . }}{{ end }}. {{ end }}
           runbook_url: '{{ or $externalLabels.runbook (printf "http://%s/runbook" (reReplaceAll "^[^:]+$" "$0:9400" $labels.instance)) }}#gpufailure'
 
       - alert: NodeFailure
@@ -83,6 +89,12 @@ groups:
             {{ range printf "hostengine_finding{job=%q, instance=%q, pci_bus_id=%q, entity=%q, rule=%q}"
             $labels.job $labels.instance $labels.pci_bus_id $labels.entity $labels.rule | query -}}
             {{ .Labels.advice }}.{{ end }}
+            {{- range printf "hostengine_affected_tenant{job=%q, instance=%q, pci_bus_id=%q, entity=%q}"
+            $labels.job $labels.instance $labels.pci_bus_id $labels.entity | query }}
+            Affected:{{ with .Labels.tenant_user }} user {{ . }}{{ end }}
+            {{- with .Labels.tenant_program }} ({{ . }}){{ end }}{{ with .Labels.tenant_job }} job {{ . }}{{ end }}
+            {{- if .Labels.tenant_pod }} pod {{ .Labels.tenant_namespace }}/{{ .Labels.tenant_pod }}{{ end }}
+            {{- with .Labels.tenant_container }} container {{ . }}{{ end }}.{{ end }}
           runbook_url: '{{ or $externalLabels.runbook (printf "http://%s/runbook" (reReplaceAll "^[^:]+$" "$0:9400" $labels.instance)) }}#gpuwarning'
 
       - alert: NodeWarning

@@ -240,9 +240,51 @@ def node() -> dashboard.Dashboard:
     return board("GPU node", NODE_UID, nodes, scope, panels)
 
 
+def usage() -> dashboard.Dashboard:
+    scope = 'job=~"$job"'
+
+    def of_tenants(series: str, by: str) -> str:
+        """Without the time that nobody had, which the figures at the top show."""
+        return f'hostengine_usage_{series}_total{{{scope}, by="{by}", key!~"[(](idle|gap)[)]"}}'
+
+    def total(series: str, by: str, per: float) -> str:
+        return f"sum by (key) (increase({of_tenants(series, by)}[$__range])) / {per:.0f}"
+
+    def hours(keys: str) -> str:
+        rows = f'hostengine_usage_gpu_seconds_total{{{scope}, by="user", {keys}}}'
+        return f"sum(increase({rows}[$__range])) / 3600"
+
+    def rate(series: str, by: str) -> str:
+        return f"sum by (key) (rate({of_tenants(series, by)}[$__rate_interval]))"
+
+    panels = [
+        number("GPU-hours held", hours('key!~"[(](idle|gap)[)]"')).span(8).decimals(1),
+        number("GPU-hours free", hours('key="(idle)"')).span(8).decimals(1),
+        number("GPU-hours not measured", hours('key="(gap)"') + " or vector(0)").span(8).decimals(1),
+    ]
+    for by in ("user", "namespace"):
+        name = {"key": by.title()}
+        panels += [
+            graph(f"GPUs held, by {by}", rate("gpu_seconds", by), "short", "{{key}}"),
+            graph(f"GPUs busy, by {by}", rate("busy_seconds", by), "short", "{{key}}"),
+            graph(f"Power, by {by}", rate("energy_joules", by), "watt", "{{key}}"),
+            listing(f"Held, by {by}", total("gpu_seconds", by, 3600), name | {"Value": "GPU-hours"}, "-", 8),
+            listing(f"Busy, by {by}", total("busy_seconds", by, 3600), name | {"Value": "GPU-hours"}, "-", 8),
+            listing(f"Energy, by {by}", total("energy_joules", by, 3.6e6), name | {"Value": "kWh"}, "-", 8),
+        ]
+    holder = {f"tenant_{name}": name.title() for name in ("user", "program", "job", "namespace", "pod")}
+    idle = f"hostengine_gpu_held_idle_seconds{{{scope}}} / 3600"
+    columns = {"instance": "Node", "gpu": "GPU"} | holder | {"Value": "Hours"}
+    panels.append(listing("Held and idle", idle, columns, "-", span=24))
+    jobs = dashboard.QueryVariable("job").label("Job").query("label_values(hostengine_info, job)")
+    return board("GPU usage", "hostengine-usage", jobs.multi(True).include_all(True), scope, panels).time(
+        "now-7d", "now"
+    )
+
+
 def files() -> dict[str, str]:
     encoder = JSONEncoder(sort_keys=True, indent=2)
-    return {f"{make.__name__}.json": encoder.encode(make().build()) + "\n" for make in (fleet, node)}
+    return {f"{make.__name__}.json": encoder.encode(make().build()) + "\n" for make in (fleet, node, usage)}
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from dcgmi_py import Client, ClientError
 from dcgmi_py.arguments import add_format, comma_list, whole_number
 from dcgmi_py.journal import GAP, LOST
 from dcgmi_py.output import note, note_simulation, print_json, timestamp
+from dcgmi_py.tenants import named_in
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -47,6 +48,8 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
             continue
         note_simulation(client)
         line = f"{event['seq']:<6} {timestamp(event['time'])}  {event['kind']:<20} {event['message']}"
+        if tenants := named_in(event):
+            line += f" (affected: {tenants})"
         print(json.dumps(event) if arguments.format == "json" else line, flush=arguments.follow)
 
 

@@ -10,6 +10,7 @@ from dcgmi_py.arguments import add_dcgmi_json, add_format, group_named, number, 
 from dcgmi_py.exits import Exit, exiting_with
 from dcgmi_py.incidents import effects_of, owner_of, roots_of
 from dcgmi_py.output import Row, print_json, print_table, print_tree, timestamp, tree, wrapped
+from dcgmi_py.tenants import named_in
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -180,6 +181,8 @@ def _worst(systems: dict[str, list[Incident]]) -> str:
 
 def _text(incident: Incident) -> str:
     text = f"{incident['message']}. {incident['action']}. [{incident['id']}]"
+    if tenants := named_in(incident):
+        text += f" Affected: {tenants}."
     cause = incident.get("cause")  # An older engine has none.
     return f"{text} It follows from {cause}." if cause else text
 

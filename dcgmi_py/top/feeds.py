@@ -7,7 +7,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 from dcgmi_py import Client, ClientError
 from dcgmi_py.entities import entities_if_any
-from dcgmi_py.types import Driver, EntityEntry, Event, Gpu, GpuProcesses, Incident, Node, Reading
+from dcgmi_py.reservations import reservations_if_any
+from dcgmi_py.types import Driver, EntityEntry, Event, Gpu, GpuProcesses, Incident, Node, Reading, Reservation
 
 T = TypeVar("T")
 
@@ -79,6 +80,7 @@ class Feeds:
         self.status: Feed[Status] = Feed(lambda: _polled(self._status))
         self.rounds: Feed[list[Values]] = Feed(self._histories)
         self.processes: Feed[list[GpuProcesses]] = Feed(lambda: _polled(client.processes))
+        self.reservations: Feed[list[Reservation]] = Feed(lambda: _polled(lambda: reservations_if_any(client)))
 
     def wait(self) -> None:
         """Waits for the first answers. An absent engine is an error here: at the start it is seldom just restarting."""
@@ -87,6 +89,7 @@ class Feeds:
             raise self.status.error
         self.rounds.tried.wait()
         self.processes.tried.wait()
+        self.reservations.tried.wait()
 
     def _status(self) -> Status:
         client = self._client

@@ -8,8 +8,11 @@ from typing import NamedTuple
 from rich.text import Text
 
 from dcgmi_py.incidents import effects_of, owner_of, roots_of
+from dcgmi_py.reservations import describe
+from dcgmi_py.tenants import describe_idle, named_in
 from dcgmi_py.top.feeds import LOAD, POWER, POWER_LIMIT, ROUNDS, TEMPERATURE, TOTAL, USED, Feeds, Status, Values
-from dcgmi_py.types import Event, Gpu, GpuProcesses, Incident, Process, Reading
+from dcgmi_py.top.processes import process_lines
+from dcgmi_py.types import Event, Gpu, GpuProcesses, Incident, Reading, Reservation
 
 BARS = "▁▂▃▄▅▆▇"  # A full block would run into the row above.
 IN_ASCII = dict(zip(f"{BARS}…", "_.-=+*#~", strict=True))
@@ -61,7 +64,8 @@ def draw(feeds: Feeds, width: int, height: int | None = None, is_ascii: bool = F
         listed = feeds.processes.fresh
         processes = {entry["uuid"]: entry for entry in listed or () if entry["uuid"]}
         table = _table(status, feeds.rounds.fresh or [{}], processes, width)
-        panels = [_incidents(status), _processes(status, processes), _events(status, "")]
+        held = _held(processes, feeds.reservations.fresh or [])
+        panels = [_incidents(status), *held, _processes(status, processes), _events(status, "")]
     else:
         table = [_columns([]), *(_row(gpu, "unknown") for gpu in known.gpus)]
         panels = [_events(known, "before the engine went silent")]
@@ -253,6 +257,8 @@ def _incidents(status: Status) -> Panel:
     lines = []
     for root in roots_of(status.incidents):
         lines.append(line(root))
+        if tenants := named_in(root):
+            lines.append(Text(f"{'':11}affected: {tenants}", "dim"))
         effects = effects_of(root, status.incidents)
         if effects:
             rules = ", ".join(dict.fromkeys(effect["rule"] for effect in effects))
@@ -264,10 +270,12 @@ def _incidents(status: Status) -> Panel:
 def _processes(status: Status, processes: dict[str, GpuProcesses]) -> Panel:
     entries = {gpu["id"]: processes.get(gpu["uuid"] or "") for gpu in status.gpus if gpu["state"] != "detached"}
     counted = {gpu: entry for gpu, entry in entries.items() if entry and entry["count"] is not None}
-    lines = [_process(gpu, each) for gpu, entry in counted.items() for each in entry["processes"] or ()]
+    lines = process_lines(counted)
     remarks = []
-    if unlisted := sum(entry["count"] or 0 for entry in counted.values() if entry["processes"] is None):
-        remarks.append(f"{unlisted}, listed only with the token")
+    if hidden := sum((entry["count"] or 0) - len(entry["processes"] or ()) for entry in counted.values()):
+        remarks.append(f"{hidden} hidden: needs the token, or --names-for-local-users")
+    if blind_spot := next(filter(None, (entry.get("blind_spot") for entry in counted.values())), None):
+        lines.insert(0, Text(f"  {blind_spot}", "yellow"))
     if unknown := [str(gpu) for gpu in entries if gpu not in counted]:
         remarks.append(f"not known on GPU {','.join(unknown)}")
     if not lines and not remarks:
@@ -275,9 +283,14 @@ def _processes(status: Status, processes: dict[str, GpuProcesses]) -> Panel:
     return Panel("Processes", lines, "; ".join(remarks))
 
 
-def _process(gpu: int, process: Process) -> Text:
-    size = "-" if process["memory_bytes"] is None else f"{process['memory_bytes'] / 2**20:.0f} MiB"
-    return Text(f"  GPU {gpu:<4} pid {process['pid']:<8} {size:>10}")
+def _held(processes: dict[str, GpuProcesses], reservations: list[Reservation]) -> list[Panel]:
+    """It takes no room while it has nothing."""
+    idle = filter(None, (entry.get("idle") for entry in processes.values()))
+    lines = [Text(f"  {describe_idle(each)}", "yellow") for each in idle]
+    for each in reservations:
+        gpus = f"GPU {','.join(map(str, each['gpus']))}" if each["gpus"] else "Waiting"
+        lines.append(Text(f"  {gpus}: {describe(each)}"))
+    return [Panel("Reserved or idle", lines)] if lines else []
 
 
 def _events(status: Status, remark: str) -> Panel:
@@ -293,6 +306,8 @@ def _events(status: Status, remark: str) -> Panel:
             renamed = "(now gone) "
         else:  # A restart has given it another id.
             renamed = f"(now GPU {now}) "
-        return Text.assemble((f"  {when:<9}{renamed}", "dim"), event["message"])
+        tenants = named_in(event)
+        affected = f" (affected: {tenants})" if tenants else ""
+        return Text.assemble((f"  {when:<9}{renamed}", "dim"), event["message"], (affected, "dim"))
 
     return Panel("Recent events", [line(event) for event in reversed(status.events)], remark)

@@ -22,8 +22,8 @@ from hostengine.export import (
     port_metrics,
     process,
     repair_metrics,
-    usage_metrics,
     tenant_metrics,
+    usage_metrics,
 )
 from hostengine.export.computed import HEALTH, Computed
 from hostengine.export.metrics import Metrics

@@ -36,6 +36,7 @@ def affected_tenant(scrape: Scrape) -> Rows:
     for incident in health.incidents.values():
         if incident.is_injected or incident.is_quiet or health.acknowledgement(incident):
             continue
+        place: tuple[str | None, str | None]
         if not incident.entity:
             place = (incident.subject, None)
         elif incident.entity.kind == GPU_KIND:

@@ -15,6 +15,7 @@ from hostengine.core.inventory import Gpu
 from hostengine.core.logged_faults import LOGGED_FAULTS
 from hostengine.core.node import Node
 from hostengine.core.remedy import Remedy
+from hostengine.core.tenant import Tenant
 from hostengine.engine import Engine
 from hostengine.modules import devices, health, jobs, ledger, policy, repair
 from hostengine.modules.config import TARGETS, Config, DeclaredSettings
@@ -101,6 +102,7 @@ class Modules:
         node.modules += [self.reservations]
         self.ledger = ledger.Ledger(engine, self._ledger_peers())
         node.modules += [self.ledger]
+        self.tenants.reservers.append(partial(_reservers, node, self.reservations))
         self.repairs: repair.Repairs | None = None
         if self.drains:
             peers = repair.Peers(self.health, self.resets, self.config, self.diagnostics, self._start_diagnostic)
@@ -133,6 +135,11 @@ class Modules:
         if gpu.binding.bus_id in self.operations.slots_in_reset() or self.config.awaits_target(gpu):
             faults.append("its reset or maintenance is not over")
         return faults
+
+
+def _reservers(node: Node, reservations: Reservations, gpu: Entity) -> list[Tenant]:
+    held = reservations.held.values()
+    return [Tenant(each.uid, each.user) for each in held if node.describe(gpu).uuid in each.uuids]
 
 
 def _maintenance_obstacle(node: Node, resets: Resets) -> str | None:

@@ -14,6 +14,7 @@ TRANSIENT = {
     "nvlink_replays": "replays on NVLink 0",
     "link_error_ratio": "N if NVLink 0 has Blackwell's bit error ratios at 3e-N",
     "unknown_errors": "1 if temperature, utilisation, ECC and clocks give an unknown error, while power still reads",
+    "idle": "1 if the GPU has no load, whoever holds it",
     "memory_leaked_mib": "memory that is in use with no process",
 }
 PERSISTENT = {

@@ -24,7 +24,7 @@ class ModelledGpu(SimulatedGpu):
         self.model = MODELS[card.model]
         self.uptime_s = max(0, time.monotonic() - world.loaded_at)
         self._speed = 2 * math.pi / (45 + 7 * card.slot)
-        self._share = min(1, (self.fault("slow_gpu") or 100) / 100)
+        self._share = 0 if self.fault("idle") else min(1, (self.fault("slow_gpu") or 100) / 100)
         self.load = MEAN_LOAD + SWING * math.sin(self._speed * self.uptime_s + card.slot)
         if card.heavy_pid and card.heavy_pid in self.pids:
             self.load = 1

@@ -224,6 +224,33 @@ def test_a_ticket_has_its_advice_and_a_dead_engine_links_to_a_live_one(promtool)
 
 
 @needs("promtool")
+def test_alerts_name_the_tenants_of_their_own_gpu(promtool):
+    def affected(slot, names):
+        labels = f'job="{TARGET["job"]}", instance="{TARGET["instance"]}", pci_bus_id="{slot}", {names}'
+        return {"series": f"hostengine_affected_tenant{{{labels}}}", "values": ALWAYS}
+
+    def alert(name, labels, summary, description):
+        annotations = {
+            "summary": f"GPU 2 (GPU-2 in slot 00000000:3A:00.0) on n1:9400 {summary}",
+            "description": description,
+            "runbook_url": f"http://n1:9400/runbook#{name.lower()}",
+        }
+        expected = {"exp_labels": TARGET | GPU | labels, "exp_annotations": annotations}
+        return {"eval_time": "20m", "alertname": name, "exp_alerts": [expected]}
+
+    given = [
+        finding("xid_48", **GPU),
+        finding("hot", severity="warning", **GPU),
+        affected(GPU["pci_bus_id"], 'tenant_user="ada", tenant_pod="a", tenant_namespace="team"'),
+        affected("00000000:3B:00.0", 'tenant_job="7"'),
+    ]
+    who = "Affected: user ada pod team/a."
+    page = alert("GpuFailure", {"severity": "critical"}, "has failed", f"xid_48: Mend xid_48. {who} ")
+    ticket = alert("GpuWarning", {"severity": "warning", "rule": "hot"}, "has the warning hot", f"Mend hot. {who}")
+    promtool({"input_series": given, "alert_rule_test": [page, ticket]})
+
+
+@needs("promtool")
 def test_each_entitys_page_has_only_its_own_advice(promtool):
     def page(rule, **labels):
         annotations = {

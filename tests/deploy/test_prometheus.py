@@ -1,6 +1,8 @@
 """The alerts and the dashboards, in a real Prometheus that scrapes the simulator."""
 
 import json
+import os
+import pwd
 import re
 import runpy
 import subprocess
@@ -10,7 +12,7 @@ import httpx
 import pytest
 import yaml
 
-from tests.harness import PROJECT, Engine, free_address, needs, until
+from tests.harness import PROJECT, Engine, command, free_address, needs, until
 
 GRAFANA = PROJECT / "grafana"
 
@@ -52,20 +54,23 @@ def test_the_dashboards_are_what_their_generator_writes():
 
 
 @needs("prometheus")
-def test_every_query_of_the_dashboards_has_data(prepare, prometheus, tmp_path):
-    engine = prepare(preset="h100").start()
+def test_every_query_of_the_dashboards_has_data(prepare, prometheus, spawn, tmp_path):
+    engine = prepare("--names-on-metrics", "--idle-after", "1", preset="h100").start()
+    engine.machine.set_value(2, "idle", 1)
+    spawn([command("hostengine-sim"), "job", 2, "--state-dir", engine.state_dir], stdout=subprocess.DEVNULL)
     (tmp_path / "other").mkdir()
     unwatched = Engine(tmp_path / "other", "--no-watch-health").start()
     try:
         query = prometheus(engine.metrics_address, unwatched.metrics_address, free_address())
         variables = {"$job": "hostengine", "$instance": engine.metrics_address, "$__interval": "3s"}
+        variables |= {"$__range": "1h", "$__rate_interval": "1m"}
         boards = [json.loads(path.read_text()) for path in (GRAFANA / "dashboards").iterdir()]
 
         def fill(expression):
             return re.sub(r"\$\w+", lambda match: variables[match[0]], expression)
 
         def marks(name):
-            """Those of both dashboards, since the GPUs' first attach."""
+            """Those of all dashboards, since the GPUs' first attach."""
             found = [mark["expr"] for board in boards for mark in board["annotations"]["list"] if mark["name"] == name]
             return [
                 query(f"max_over_time(({fill(expression)})[{int(time.time() - settled) + 1}s:1s])", "gpu")
@@ -74,13 +79,13 @@ def test_every_query_of_the_dashboards_has_data(prepare, prometheus, tmp_path):
 
         until(lambda: len(query("hostengine_gpu_state{state='ok'} offset 6s == 1") or ()), 11, 60)
         settled = time.time()
-        assert marks("Detach") == marks("Attach") == marks("XID") == [[], []]
+        assert marks("Detach") == marks("Attach") == marks("XID") == [[]] * 3
         engine.unbind(3)
-        until(lambda: (marks("Detach"), marks("Attach")), ([["3"]] * 2, [[]] * 2))
+        until(lambda: (marks("Detach"), marks("Attach")), ([["3"]] * 3, [[]] * 3))
         until(lambda: query('hostengine_gpu_state{state="detached"} offset 4s == 1'))
         engine.bind(3)
         engine.machine.raise_xid(2, 79)
-        until(lambda: (marks("Attach"), marks("XID")), ([["3"]] * 2, [["2"]] * 2))
+        until(lambda: (marks("Attach"), marks("XID")), ([["3"]] * 3, [["2"]] * 3))
 
         expressions = [
             fill(target["expr"]) for board in boards for panel in board["panels"] for target in panel["targets"]
@@ -90,6 +95,9 @@ def test_every_query_of_the_dashboards_has_data(prepare, prometheus, tmp_path):
         for variable in (each for board in boards for each in board["templating"]["list"] if each["type"] == "query"):
             assert all(query(*re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()))
         until(lambda: query('ALERTS{severity="critical"}', "UUID"), [engine.client.gpu(2)["uuid"]])
+        user = pwd.getpwuid(os.getuid()).pw_name
+        assert query('hostengine_usage_gpu_seconds_total{by="user", key!~"[(].*"}', "key") == [user]
+        assert query("hostengine_affected_tenant", "tenant_user") == [user]
         engine.client.detach_driver()
         until(lambda: "DriverLeftDetached" in query("ALERTS", "alertname"))
         assert query("hostengine_finding") == []

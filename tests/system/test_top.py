@@ -67,7 +67,7 @@ def test_processes_are_counted_for_anyone_and_listed_with_the_token(engine):
         assert (process["pid"], process["memory_bytes"] > 0) == (os.getpid(), True)
         assert [(e["count"], e["processes"]) for e in Client(engine.address).processes()] == [(0, None), (1, None)]
         assert re.search(rf"GPU 1 +pid {os.getpid()} +\d+ MiB", engine.cli("top").stdout)
-        assert "Processes  1, listed only with the token" in run(engine.cli_command("top"), env={}).stdout
+        assert "Processes  1 hidden: needs the token" in run(engine.cli_command("top"), env={}).stdout
 
 
 def test_a_sick_gpu_neither_fails_nor_holds_up_the_list_of_processes(engine):
@@ -106,6 +106,7 @@ def test_missing_values_and_odd_text(engine):
         status=SimpleNamespace(fresh=Status(node, client.driver(), gpus, [], [], [])),
         rounds=SimpleNamespace(fresh=[{gpus[0]["uuid"]: readings}]),
         processes=SimpleNamespace(fresh=None),
+        reservations=SimpleNamespace(fresh=None),
     )
     frame = "\n".join(line.plain for line in draw(feeds, 80))
     assert "[bold]a[/x] :smile: ?[2J? ?b" in frame

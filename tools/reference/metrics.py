@@ -15,8 +15,8 @@ from hostengine.export import (
     port_metrics,
     process,
     repair_metrics,
-    usage_metrics,
     tenant_metrics,
+    usage_metrics,
 )
 from hostengine.export.metrics import Metric
 from tools.reference.markdown import code, prose, table
