@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 ATTACH_EXTRA_S = 120  # The engine gives a slow driver this long at most.
 DETACH_EXTRA_S = 10
 CONFIG_EXTRA_S = 120
+MESSAGE_S = 30
 DAEMONS_S = 300  # After a reset, for the daemons to start and the GPUs to join the fabric.
 OPERATION_S = 120
 LEASE_WAIT_S = 300  # An attach or a detach waits this long for a multi-node diagnostic, unless told otherwise.
@@ -322,7 +323,7 @@ class Client:
     # Policies.
 
     def policy(self, group: int = 0) -> types.Policy:
-        """A webhook's URL is null without the token."""
+        """A group's policy. Its actions' URLs are null without the token."""
         return self._http.read_secrets(f"/v1/groups/{_segment(group)}/policy")
 
     def set_policy(
@@ -335,11 +336,15 @@ class Client:
     ) -> types.Policy:
         """Replace a group's policy, and return once it is armed."""
         body = {"conditions": conditions, "actions": actions, "clear_after_s": clear_after_s}
-        return self._http.request("PUT", f"/v1/groups/{_segment(group)}/policy", body, extra_s=DETACH_EXTRA_S)
+        return self._http.request("PUT", f"/v1/groups/{_segment(group)}/policy", body, extra_s=MESSAGE_S)
 
     def delete_policy(self, group: int) -> None:
         """Remove a group's policy, which ends its open violations."""
         self._http.request("DELETE", f"/v1/groups/{_segment(group)}/policy")
+
+    def send_test_messages(self, group: int = 0) -> list[types.Delivery]:
+        """Try each notify action of a group's policy once, and return what became of each, in their order."""
+        return self._http.request("POST", f"/v1/groups/{_segment(group)}/policy/test-messages", extra_s=MESSAGE_S)
 
     # Configuration.
 

@@ -321,6 +321,7 @@ class Conditions(TypedDict, total=False):
 
     health: Literal["warning", "failure"] | None
     incidents: list[IncidentCondition]
+    repair_needs_person: bool
     max_temperature_c: float | None
     max_power_w: float | None
     max_retired_pages: float | None
@@ -334,15 +335,23 @@ class Conditions(TypedDict, total=False):
 
 
 class Action(TypedDict):
-    """A webhook has a `url`, which is shown only with the token. A program has a `name`.
+    """A webhook and a notify action have a `url`, which is shown only with the token. A program has a `name`.
 
     A program runs for a drill only with `rehearse`.
     """
 
-    type: Literal["webhook", "program", "reset"]
+    type: Literal["webhook", "notify", "program", "reset"]
     url: NotRequired[str | None]
     name: NotRequired[str]
     rehearse: NotRequired[bool]
+
+
+class Delivery(TypedDict):
+    """What became of a test message to one notify action. `detail` is for people."""
+
+    service: str
+    sent: bool
+    detail: str
 
 
 class Unarmed(TypedDict):

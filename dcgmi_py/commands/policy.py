@@ -5,14 +5,17 @@ from __future__ import annotations
 import argparse
 import json
 import re
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 
 from dcgmi_py import Client
 from dcgmi_py.arguments import add_dcgmi_json, add_format, add_group, number, require
 from dcgmi_py.exits import Exit, Failure, exiting_with
 from dcgmi_py.output import Row, note, note_simulation, print_json, print_titled
+from dcgmi_py.text import read_text
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,11 +52,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     action("--get", action="store_true", help="show the policy")
     action("--reg", action="store_true", help="print violations, their ends and their actions as they happen")
     action("--clear", action="store_true", help="remove the policy")
+    action("--test-message", action="store_true", help="send one to each place that the policy notifies")
     add_group(parser)
     add = parser.add_argument
     add("--health", choices=SEVERITIES, help="any incident of at least this severity, also of the node")
     incident = "incidents of a system or a rule, as in system=nvlink,severity=failure or rule=gpu_hot; may repeat"
     add("--incident", metavar="KEY=VALUE", type=_incident, action="append", default=[], help=incident)
+    add("--repair-needs-person", action="store_true", default=None, help="a repair has failed, or waits for someone")
     xids = f"only these XIDs, by number or class ({', '.join(XID_CLASSES)}), as in failure,63; may repeat"
     add("--xids", metavar="LIST", type=_xids, action="extend", default=[], help=xids)
     for name, (short, long, operand, label) in CONDITIONS.items():
@@ -62,6 +67,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     threshold = "on any numeric field, as in '252>70000' or 'DCGM_FI_DEV_PCIE_LINK_WIDTH<16'; may repeat"
     add("--threshold", metavar="RULE", type=_threshold, action="append", default=[], help=threshold)
     add("--webhook", metavar="URL", action="append", default=[], help="post each violation and its end there")
+    notify = "tell people in Slack, Discord, Teams, ntfy or mail. FILE has the secret URLs, one to a line; - asks"
+    add("--notify", metavar="FILE", action="append", default=[], help=notify)
     add("--program", metavar="NAME", action="append", default=[], help="run this from the engine's --actions-dir")
     add("--rehearse", action="store_true", help="run the programs for a drill too, with HOSTENGINE_INJECTED=1")
     add("--clear-after", metavar="SECONDS", type=number, default=5, help="how long it must be over (default 5)")
@@ -73,6 +80,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(client: Client, arguments: argparse.Namespace) -> None:
     conditions = _conditions(arguments)
     actions: list[Action] = [{"type": "webhook", "url": url} for url in arguments.webhook]
+    require(arguments.set is not None or not arguments.notify, "--notify goes with --set")
+    for path in arguments.notify:
+        actions += [{"type": "notify", "url": url} for url in _read_urls(path)]
     for name in arguments.program:
         actions.append({"type": "program", "name": name})
         if arguments.rehearse:
@@ -86,6 +96,8 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
             _listen(client, arguments)
         elif arguments.get:
             _show(client, client.policy(arguments.group), arguments)
+        elif arguments.test_message:
+            _send_test_messages(client, arguments)
         elif arguments.clear:
             client.delete_policy(arguments.group)
             print("Policy successfully set.")
@@ -98,8 +110,40 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
             _note_unarmed(policy)
 
 
+def _read_urls(path: str) -> list[str]:
+    require(
+        not re.match(r"\w+:/|mailtos?:", path),
+        "--notify takes a file that has the URL, or - to be asked for it: every user can read a command line",
+    )
+    if path == "-" and sys.stdin.isatty():
+        from getpass import getpass
+
+        text = getpass("URL: ")
+    else:
+        text = read_text(
+            "/dev/stdin" if path == "-" else path, partial(Failure, Exit.BAD_PARAMETER), waits_for_pipe=True
+        )
+    lines = [line.strip() for line in text.splitlines()]
+    urls = [line for line in lines if line and not line.startswith("#")]
+    require(urls, f"--notify found no URL in {path}")
+    return urls
+
+
+def _send_test_messages(client: Client, arguments: argparse.Namespace) -> None:
+    deliveries = client.send_test_messages(arguments.group)
+    if not deliveries:
+        raise Failure(Exit.NOT_CONFIGURED, f"the policy of group {arguments.group} notifies nobody: see --notify")
+    if arguments.format == "json":
+        print_json(deliveries)
+    else:
+        for place, delivery in enumerate(deliveries, 1):
+            print(f"{place}: {'' if delivery['sent'] else 'not sent to '}{delivery['detail']}")
+    if not all(delivery["sent"] for delivery in deliveries):
+        raise Failure(Exit.GENERIC_ERROR, "not every message was sent")
+
+
 def _conditions(arguments: argparse.Namespace) -> Any:
-    given = {name: getattr(arguments, name) for name in ("health", *CONDITIONS)}
+    given = {name: getattr(arguments, name) for name in ("health", "repair_needs_person", *CONDITIONS)}
     lists = {
         "incidents": arguments.incident,
         "xid_numbers": [each for each in arguments.xids if isinstance(each, int)],
@@ -177,6 +221,8 @@ def _condition_lines(client: Client, given: Any) -> Iterator[str]:
         yield f"Health {given['health']}"
     for each in given.get("incidents", ()):
         yield f"Health {each['severity']} of {each.get('system') or each['rule']}"
+    if given.get("repair_needs_person"):
+        yield "A repair needs a person"
     xids = [*given.get("xid_classes", ()), *given.get("xid_numbers", ())]
     if xids:
         yield f"XID errors - {', '.join(map(str, xids))}"
@@ -223,4 +269,6 @@ def _event_lines(event: Event) -> Iterator[str]:
         line = f"XID error {value} detected." if condition == "xid" else f"{label}: {value}"
         if "incident" in event["data"]:
             line = f"Incident: {event['data']['incident']}"
+        elif "repair" in event["data"]:
+            line = f"Repair: {event['data']['repair']}"
         yield f"{line} (injected)" if event["data"]["injected"] else line

@@ -11,7 +11,7 @@ router = APIRouter(prefix="/v1/groups/{group}/policy", tags=["policy"])
 
 @router.get("")
 async def get_policy(services: TheServices, caller: TheCaller, group: int) -> types.Policy:
-    """A webhook's URL is shown only with the token."""
+    """An action's URL is shown only with the token."""
     return await services.policies.get_policy(caller, group)
 
 
@@ -24,3 +24,9 @@ async def set_policy(services: TheServices, caller: TheCaller, group: int, body:
 @router.delete("", status_code=204, **NEEDS_TOKEN)
 async def delete_policy(services: TheServices, caller: TheCaller, group: int) -> None:
     await services.policies.delete_policy(caller, group)
+
+
+@router.post("/test-messages", **NEEDS_TOKEN)
+async def send_test_messages(services: TheServices, caller: TheCaller, group: int) -> list[types.Delivery]:
+    """Tries each notify action of the policy once, and answers within 30 s with what became of each."""
+    return await services.policies.send_test_messages(caller, group)

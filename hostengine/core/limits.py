@@ -19,7 +19,7 @@ USER_CHANGES = 4  # At a time, by all who are not admins.
 QUEUE_S = 10  # How long a read or a change waits for its place.
 
 THRESHOLDS = 32  # In one policy, as are the actions.
-ACTIONS = 4
+ACTIONS = 8
 INJECTION_S = 3600
 JOB_NAME_LENGTH = 64
 RUNNING_JOBS = 256

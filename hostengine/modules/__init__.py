@@ -87,7 +87,7 @@ class Modules:
         self.resets = self.operations.resets
         resetter = Resetter(self.resets.obstacle, self._reset, self.operations.slots_in_reset)
         self.actions = Actions(engine, actions_dir, resetter)
-        self.policies = Policies(node, self.actions.enqueue, self.health)
+        self.policies = Policies(node, self.actions.enqueue, self.health, lambda: repair.current(node.definitions))
         health_failure = partial(_health_failure, engine, self.health)
         obstacle = partial(_maintenance_obstacle, node, self.resets)
         self.maintenances = Maintenances(engine, Peers(self.latch, self.resets, self.drains, health_failure, obstacle))

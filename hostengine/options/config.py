@@ -32,7 +32,7 @@ from hostengine.services.policies import parse_policy
 
 Entry = TypeVar("Entry", bound=sections.OnGroup)
 
-_URL = re.compile(r"(https?|\burl):/*[^\s/]\S*", re.IGNORECASE)
+_URL = re.compile(r"(https?|\b(url|slack|discord|workflows?|ntfys?|mailtos?)):/*[^\s/]\S*", re.IGNORECASE)
 
 
 class Config(NamedTuple):
@@ -58,7 +58,7 @@ def load(path: Path, parser: argparse.ArgumentParser) -> Config:
     try:
         return _read(read_yaml(path), path, parser)
     except UnusableFile as error:
-        # A webhook's URL is a secret, also where a slip has made it a key or a name.
+        # An action's URL is a secret, also where a slip has made it a key or a name.
         raise UnusableFile(_URL.sub("<URL>", str(error))) from None
 
 

@@ -42,3 +42,6 @@ class PolicyService(Service):
 
     async def delete_policy(self, caller: Caller, group: int) -> None:
         await self._engine.change(lambda node: policy.set_policy(node, group, None))
+
+    async def send_test_messages(self, caller: Caller, group: int) -> list[types.Delivery]:
+        return await self._modules.actions.send_test_messages(group)

@@ -98,6 +98,7 @@ RIGHTS = {
     "acknowledge": ADMIN_CHANGE,
     "set_policy": ADMIN_CHANGE,
     "delete_policy": ADMIN_CHANGE,
+    "send_test_messages": ADMIN_CHANGE,
     # Configuration.
     "get_config": READ,
     "get_group_config": READ,

@@ -55,7 +55,7 @@ def test_a_bad_threshold(threshold, words):
         ([HOOK | {"rehearse": True}], "only a program"),
         ([HOOK | {"name": "a"}], "takes a url"),
         ([DRAIN | {"name": ""}], "takes a name"),
-        ([DRAIN] * 5, "from 0 to 4"),
+        ([DRAIN] * 9, "from 0 to 8"),
     ],
 )
 def test_bad_actions(actions, words):

@@ -125,7 +125,7 @@ WRONG_SHAPES = [
     (f"policies:\n  - {HOT}\n    actions: [{{type: webhook, url:localhost/s3cret}}]", 3, "space after each colon"),
     (f"policies:\n  - {HOT}\n    actions: [{{type: webhook, localhost/s3cret}}]", 3, "has an unknown key"),
     (f"policies:\n  - {{{HOT}, url:localhost/s3cret}}", 2, "is not supported"),
-    (f"policies:\n  - {HOT}\n    actions:\n      - type: {SECRET}", 4, "must be 'webhook', 'program' or 'reset'"),
+    (f"policies:\n  - {HOT}\n    actions:\n      - type: {SECRET}", 4, "must be 'webhook', 'notify', 'program' or 'reset'"),
 ]
 WRONG_MEANINGS = [
     ("settings: [{power_limit_w: 400}]", 1, "write `gpus: all`"),

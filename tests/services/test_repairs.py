@@ -9,10 +9,12 @@ import pytest
 from hostengine.collectors.checks import CheckSettings
 from hostengine.core.errors import Code
 from hostengine.modules.devices.cards import Cards
+from hostengine.modules.policy import notify
 from hostengine.modules.repair import context, publisher, repairs, waiting
 from hostengine.modules.repair.settings import Level
 from hostengine.schedulers.scheduler import DrainedBy
 from hostengine.services.health import NewAcknowledgement
+from hostengine.services.policies import NewPolicy
 from hostengine.store import StoreError
 from hostengine.workflows import drains, runner
 from hostengine.workflows.runner import End
@@ -252,6 +254,42 @@ async def test_a_hidden_incident_returns_no_node_and_an_acknowledged_one_does(si
     for incident in await site.services.health.list_incidents(site.admin):
         await site.services.health.acknowledge(site.admin, incident["id"], NewAcknowledgement())
     await site.reaches("done")
+
+
+async def test_people_are_told_once_of_a_repair_that_needs_them_and_of_its_end(site, monkeypatch):
+    sent = []
+
+    async def send(url, message):
+        sent.append(message)
+        return "sent"
+
+    monkeypatch.setattr(notify, "send", send)
+    monkeypatch.setattr(notify, "check", lambda url: None)
+    actions = [{"type": "notify", "url": "ntfy://127.0.0.1/gpus"}, {"type": "reset"}]
+    new = NewPolicy(conditions={"repair_needs_person": True}, actions=actions, clear_after_s=0)
+    assert (await site.services.policies.set_policy(site.admin, 0, new))["conditions"] == new.conditions
+    site.machine.raise_xid(1, NEEDS_SERVICE)
+    await site.until(lambda: site.count("policy_action") == 2)
+    assert sent[0].title.endswith("the node needs attention")
+    assert "repair 1 needs a person (service)" in sent[0].lines[0]
+    assert "Have the node serviced" in sent[0].lines[1]
+    await site.kill()
+    await site.looks_again()
+    assert len(sent) == 1
+    await site.cancel()
+    await site.until(lambda: any("`dcgmi_py repair cancel 1 --resume`" in message.lines[1] for message in sent))
+    await site.cancel(resume=True)
+    await site.until(lambda: len(sent) == 4)
+    assert [message.tone for message in sent] == ["failure", "failure", "success", "success"]
+    assert site.count("gpu_reset") == 0
+
+
+async def test_a_repair_that_needs_nobody_tells_nobody(site):
+    new = NewPolicy(conditions={"repair_needs_person": True})
+    await site.services.policies.set_policy(site.admin, 0, new)
+    site.machine.raise_xid(1, NEEDS_RESET)
+    await site.reaches("done")
+    assert site.count("policy_violation") == 0
 
 
 async def test_an_unbound_gpu_is_no_healthy_one(site):

@@ -171,7 +171,7 @@ class ActionQueue:
         if not episode.condition.is_event or episode.is_drill:
             return "the violation is over" if item.was_tried and not is_open else None
         # The harm that an XID or an error stands for outlasts its episode.
-        if pending.action.type != "webhook" and (reason := self._why_repaired(pending)):
+        if not pending.action.only_informs and (reason := self._why_repaired(pending)):
             return reason
         return None if is_open else _why_too_old(item, now)
 
@@ -190,7 +190,7 @@ class ActionQueue:
             return False
         may_wait = now.seconds_since(self._started) < FIRST_READING_S
         attached = find_attached(self._node, episode.subject)
-        if not attached or episode.condition.is_on_incidents:
+        if not attached or not episode.condition.is_on_fields:
             return may_wait
         if episode.condition.is_event:
             return False

@@ -4,20 +4,23 @@ import asyncio
 import logging
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
+from dcgmi_py import types
 from hostengine.core.errors import Code, Refusal
 from hostengine.core.module import Module
 from hostengine.core.notices import Detail, Notice
 from hostengine.core.remedy import Remedy
 from hostengine.engine import Engine
-from hostengine.modules.policy import program, reset, webhook
+from hostengine.modules.policy import destinations, messages, notify, program, reset, webhook
 from hostengine.modules.policy.action_queue import ActionOutcome, ActionQueue, QueuedAction
+from hostengine.modules.policy.conditions import REPAIR
 from hostengine.modules.policy.episodes import ActionRequest, mark_if_drill
 from hostengine.modules.policy.failure import ActionFailed, PermanentFailure
-from hostengine.modules.policy.stored import Action, ActionType, PendingAction, Policy, Timestamp
+from hostengine.modules.policy.stored import POLICIES, Action, ActionType, Message, PendingAction, Policy, Timestamp
 from hostengine.modules.policy.subjects import find_attached
 
 log = logging.getLogger(__name__)
@@ -36,6 +39,16 @@ def require_well_formed_actions(policy: Policy) -> None:
                 webhook.require_well_formed(action.target)
             except ActionFailed as failure:
                 raise Refusal(Code.INVALID, f"the webhook cannot work: {failure}") from None
+        if action.type == "notify":
+            try:
+                with suppress(notify.SenderFailed):  # That must not keep an engine from starting.
+                    notify.check(action.target)
+            except ActionFailed as failure:
+                raise Refusal(Code.INVALID, f"the notification cannot work: {failure}") from None
+
+
+def _noun(action: Action) -> str:
+    return "notification" if action.type == "notify" else action.type
 
 
 class Actions(Module):
@@ -56,16 +69,23 @@ class Actions(Module):
         """Refuse an action that cannot work."""
         for action in policy.actions:
             try:
-                async with asyncio.timeout(VALIDATION_S):
+                async with asyncio.timeout(None if action.type == "notify" else VALIDATION_S):  # It has its own.
                     await self._validate_action(action)
             except ActionFailed as failure:
-                raise Refusal(Code.INVALID, f"the {action.type} cannot work: {failure}") from None
+                raise Refusal(Code.INVALID, f"the {_noun(action)} cannot work: {failure}") from None
             except TimeoutError:
                 message = f"the {action.type} cannot work: it could not be checked in {VALIDATION_S} s"
                 raise Refusal(Code.INVALID, message) from None
 
+    async def send_test_messages(self, group: int) -> list[types.Delivery]:
+        """One try for each notify action of the group's policy, which is neither stored nor journalled."""
+        self._node.definitions.group(group)  # Refuses one that does not exist.
+        policy = self._node.definitions.rows(POLICIES).get(group)
+        urls = [action.target for action in policy.actions if action.type == "notify"] if policy else []
+        message = messages.of_test(self._origin(), group)
+        return await asyncio.gather(*(_deliver(url, message) for url in urls))
+
     def enqueue(self, request: ActionRequest, notice: Notice) -> None:
-        """A webhook also hears that a violation has cleared. A program or a reset, which act on it, do not."""
         attached = find_attached(self._node, request.episode.subject)
         now = self._now()
         seq = self._latest_seq()
@@ -83,11 +103,13 @@ class Actions(Module):
                 uuid=notice.uuid,
                 data=notice.data,
             )
-            only_informs = action.type == "webhook"
-            if not pending.is_violation and not only_informs:
+            if not pending.is_violation and not action.only_informs:
                 continue
-            if request.episode.is_drill and not only_informs and not action.rehearse:
+            if request.episode.is_drill and not action.only_informs and not action.rehearse:
                 self._report(pending, ActionOutcome.SKIPPED, "it would have run, but this is a drill")
+                continue
+            if action.type == "reset" and request.episode.condition.name == REPAIR:
+                self._report(pending, ActionOutcome.SKIPPED, "the repair needs a person, not a reset")
                 continue
             if action.type == "reset" and notice.data.get("remedy", Remedy.RESET) != Remedy.RESET:
                 self._report(pending, ActionOutcome.SKIPPED, f"the incident's remedy is {notice.data['remedy']}")
@@ -95,6 +117,8 @@ class Actions(Module):
             if request.is_added:
                 self._report(pending, ActionOutcome.WAITS, "it was added during the violation, and is run next")
                 pending = replace(pending, seq=self._latest_seq())
+            if action.type == "notify":
+                pending = replace(pending, for_people=messages.of_event(self._origin(), request, notice, pending.seq))
             new.append(pending)
         self._queue.add(new)
 
@@ -121,6 +145,8 @@ class Actions(Module):
             await asyncio.to_thread(program.find, self._folder, action.target)
         elif action.type == "webhook":
             await webhook.validate(action.target)
+        elif action.type == "notify":
+            await asyncio.to_thread(notify.check, action.target)
         elif obstacle := await asyncio.to_thread(self._resetter.obstacle):
             raise ActionFailed(obstacle)
 
@@ -157,6 +183,8 @@ class Actions(Module):
         if pending.action.type == "reset":
             entity = reset.find_target(self._node, pending.episode.subject)
             return await reset.run(self._node, self._resetter, entity, self._now())
+        if pending.for_people:
+            return f"{await notify.send(pending.action.target, pending.for_people)}, at try {item.tries}"
         event = {
             "seq": pending.seq,
             "kind": pending.kind,
@@ -203,7 +231,7 @@ class Actions(Module):
         }
         if "entity" in pending.data:
             data["entity"] = pending.data["entity"]
-        what = f"program {name}" if name else action.type
+        what = f"program {name}" if name else _noun(action)
         verb = f"is {outcome}" if outcome in (ActionOutcome.DROPPED, ActionOutcome.SKIPPED) else outcome
         message = mark_if_drill(f"the {what} for a {pending.kind} of group {episode.group} {verb}: {detail}", episode)
         self._node.notices.append(Notice("policy_action", message, pending.gpu, pending.uuid, data))
@@ -212,5 +240,16 @@ class Actions(Module):
         """The number that the journal will give to the newest notice."""
         return self._engine.journal.last_seq + len(self._node.notices)
 
+    def _origin(self) -> messages.Origin:
+        return messages.Origin(self._engine.about.hostname, self._engine.about.simulated, time.time())
+
     def _now(self) -> Timestamp:
         return Timestamp(self._node.boot_id, time.monotonic(), time.time())
+
+
+async def _deliver(url: str, message: Message) -> types.Delivery:
+    service = destinations.require_well_formed(url).name
+    try:
+        return types.Delivery(service=service, sent=True, detail=await notify.send(url, message))
+    except ActionFailed as failure:
+        return types.Delivery(service=service, sent=False, detail=str(failure))

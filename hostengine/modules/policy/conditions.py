@@ -33,6 +33,7 @@ EVENTS = {**COUNTERS, ANY_XID: (XID.id,)}
 THRESHOLD = "threshold"
 HEALTH = "health"  # Any incident of at least a severity.
 INCIDENT = "incident"  # Likewise, of one system or rule.
+REPAIR = "repair_needs_person"
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Condition:
             return (self.field,)
         if self.name in LIMITS:
             return LIMITS[self.name].fields
-        if self.is_on_incidents:
+        if not self.is_on_fields:
             return ()
         return EVENTS[self.name]
 
@@ -74,6 +75,10 @@ class Condition:
     def is_on_incidents(self) -> bool:
         return self.name in (HEALTH, INCIDENT)
 
+    @property
+    def is_on_fields(self) -> bool:
+        return not self.is_on_incidents and self.name != REPAIR
+
     def counts_xid(self, code: int, xid_class: str) -> bool:
         is_filtered = bool(self.xid_numbers or self.xid_classes)
         return not is_filtered or code in self.xid_numbers or xid_class in self.xid_classes
@@ -83,7 +88,7 @@ class Condition:
 
     def check(self) -> None:
         """Raises ValueError for a stored condition that this release cannot evaluate."""
-        if self.is_on_incidents:
+        if not self.is_on_fields:
             return
         if self.name == THRESHOLD:
             if self.field not in FIELDS or not FIELDS[self.field].is_numeric:

@@ -37,6 +37,7 @@ class ActionRequest(NamedTuple):
     episode: Episode
     actions: tuple[Action, ...]
     is_added: bool = False  # They have joined the policy since the episode began, so the journal has no new event.
+    violation: PolicyViolation | None = None  # None for an end.
 
 
 @dataclass
@@ -115,7 +116,7 @@ class Episodes:
             self.open[episode] = state
             self.counts[description.name, episode.condition.label, episode.is_drill] += 1
             self._node.notices.append(notice)
-        self._request_actions(ActionRequest(episode, untriggered, is_added=not is_new), notice)
+        self._request_actions(ActionRequest(episode, untriggered, is_added=not is_new, violation=violation), notice)
         state.triggered = policy.actions
         state.notified = tuple(dict.fromkeys(state.notified + untriggered))
 

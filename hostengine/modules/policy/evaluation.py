@@ -10,10 +10,11 @@ from hostengine.core.notices import Notice
 from hostengine.core.plan import LiveWatch
 from hostengine.core.xids import Raised
 from hostengine.modules.policy import monitors
-from hostengine.modules.policy.conditions import DOUBLE_BIT_ECC, Condition
+from hostengine.modules.policy.conditions import DOUBLE_BIT_ECC, REPAIR, Condition
 from hostengine.modules.policy.episodes import ActionRequest, Episodes, Monitors
 from hostengine.modules.policy.incidents import IncidentMonitor, IncidentSource
 from hostengine.modules.policy.monitors import CounterMonitor, Monitor, XidMonitor
+from hostengine.modules.policy.repairs import CurrentRepair, RepairMonitor
 from hostengine.modules.policy.stored import ECC_TOTALS, POLICIES, Episode, Policy
 from hostengine.modules.policy.subjects import THE_NODE, describe, subject_of
 from hostengine.rules.gpu import DOUBLE_BIT
@@ -23,12 +24,17 @@ INTERVAL_S = 1
 
 class Policies(Module):
     def __init__(
-        self, node: Node, request_actions: Callable[[ActionRequest, Notice], None], health: IncidentSource
+        self,
+        node: Node,
+        request_actions: Callable[[ActionRequest, Notice], None],
+        health: IncidentSource,
+        current_repair: CurrentRepair = lambda: None,
     ) -> None:
         self.episodes = Episodes(node, request_actions)
         self.monitored: dict[str, Description] = {}  # Each entity that has had a policy, by name, as last seen.
         self._node = node
         self._health = health
+        self._current_repair = current_repair
         self._watches_health = False
         self._monitors: dict[int, Monitors] = {}  # By group.
         # From the last engine, so that an error while none ran still fires. They are kept until the GPUs have attached.
@@ -117,10 +123,14 @@ class Policies(Module):
         for condition in policy.conditions:
             if condition.is_on_incidents:
                 yield from ((entity, condition) for entity in (THE_NODE, *self._health.covered_by(group)))
+            elif condition.name == REPAIR:
+                yield THE_NODE, condition
 
     def _create_monitor(self, group: int, entity: Entity, condition: Condition) -> Monitor:
         if condition.is_on_incidents:
             return IncidentMonitor(self._node, entity, condition, group, self._health)
+        if condition.name == REPAIR:
+            return RepairMonitor(self._node, condition, self._current_repair)
         monitor = monitors.create(self._node, entity, condition)
         self._resume_ecc_total(monitor)
         return monitor

@@ -56,6 +56,7 @@ class IncidentMonitor(Monitor):
             rule=incident.rule,
             is_failure=incident.severity is FAILURE,
             details=details,
+            advice=incident.action,
         )
 
 

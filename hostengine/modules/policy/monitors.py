@@ -22,10 +22,11 @@ class PolicyViolation(NamedTuple):
     text: str
     xid: int | None = None
     is_drill: bool = False
-    # These are an incident's.
+    # These are an incident's, or a repair's.
     rule: str | None = None
     is_failure: bool = False
     details: Mapping[str, Detail] = {}
+    advice: str = "See what else is wrong with `dcgmi_py health -c`, and what runs there with `dcgmi_py top`"
 
 
 class Monitor:
@@ -134,7 +135,7 @@ class XidMonitor(Monitor):
             drilled = int(injected[XID.id])
             self.add(drilled, meaning(drilled), is_drill=True)
         return [
-            PolicyViolation(code, f"XID {code}, {meaning(code).name}", code, is_drill)
+            PolicyViolation(code, f"XID {code}, {meaning(code).name}", code, is_drill, advice=meaning(code).advice)
             for code, is_drill in self._unreported
         ]
 

@@ -108,7 +108,9 @@ def _environment(event: Mapping[str, Any]) -> list[str]:
         "VALUE": data["value"],
         "INJECTED": int(data["injected"]),
     }
-    if "rule" in data:  # It is an incident.
+    if "repair" in data:
+        variables |= {"REPAIR": data["repair"], "RULE": data["rule"], "VALUE": ""}
+    elif "rule" in data:  # It is an incident.
         variables |= {key.upper(): data[key] for key in ("rule", "system", "severity", "remedy")}
         variables["VALUE"] = ""
     if "entity" in data:  # It is no GPU.

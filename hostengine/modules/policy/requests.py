@@ -18,6 +18,7 @@ from hostengine.modules.policy.conditions import (
     HEALTH,
     INCIDENT,
     LIMITS,
+    REPAIR,
     THRESHOLD,
     Condition,
 )
@@ -35,7 +36,7 @@ def parse_policy(given: types.Conditions, actions: Sequence[types.Action], clear
     require_range("the number of actions", len(actions), 0, limits.ACTIONS)
     conditions = tuple(dict.fromkeys(_parse_conditions(given)))
     if not conditions:
-        names = ", ".join([HEALTH, "incidents", *LIMITS, *EVENTS, "xid_numbers", "xid_classes"])
+        names = ", ".join([HEALTH, "incidents", REPAIR, *LIMITS, *EVENTS, "xid_numbers", "xid_classes"])
         raise Refusal(Code.INVALID, f"a policy needs a condition: {names} or thresholds")
     return Policy(conditions, tuple(dict.fromkeys(map(_parse_action, actions))), clear_after_s)
 
@@ -87,6 +88,8 @@ def _parse_conditions(given: types.Conditions) -> Iterator[Condition]:
     if given.get("health"):
         yield Condition(HEALTH, severity=given["health"])
     yield from map(_parse_incident, given.get("incidents", ()))
+    if given.get("repair_needs_person"):
+        yield Condition(REPAIR)
 
 
 def _parse_xids(given: types.Conditions) -> Condition:
@@ -135,8 +138,8 @@ def _parse_action(given: types.Action) -> Action:
             raise Refusal(Code.INVALID, "a reset action takes nothing else")
         return Action("reset", "")
     if "rehearse" in given and given["type"] != "program":
-        raise Refusal(Code.INVALID, "only a program takes rehearse: a webhook hears of every drill")
-    key = "url" if given["type"] == "webhook" else "name"
+        raise Refusal(Code.INVALID, "only a program takes rehearse: a webhook and a notify action hear of every drill")
+    key = "name" if given["type"] == "program" else "url"
     target = given.get(key)
     if not target or given.keys() - {"rehearse"} != {"type", key}:
         raise Refusal(Code.INVALID, f"a {given['type']} action takes a {key} that is not empty, and nothing else")
@@ -157,7 +160,7 @@ def _view_conditions(conditions: Sequence[Condition]) -> types.Conditions:
         elif condition.xid_numbers or condition.xid_classes:
             filters = {"xid_numbers": condition.xid_numbers, "xid_classes": condition.xid_classes}
             shown |= {key: list(values) for key, values in filters.items() if values}
-        elif condition.is_event:
+        elif condition.is_event or condition.name == REPAIR:
             shown[condition.name] = True
         else:
             shown[condition.name] = condition.above
@@ -165,8 +168,8 @@ def _view_conditions(conditions: Sequence[Condition]) -> types.Conditions:
 
 
 def _view_action(action: Action, with_secrets: bool) -> types.Action:
-    if action.type == "webhook":
-        return types.Action(type="webhook", url=action.target if with_secrets else None)
+    if action.only_informs:
+        return types.Action(type=action.type, url=action.target if with_secrets else None)
     if action.type == "reset":
         return types.Action(type="reset")
     if action.rehearse:

@@ -12,15 +12,29 @@ from hostengine.modules.policy.conditions import THRESHOLD, Condition
 VIOLATION = "policy_violation"  # The kinds of event that actions are given.
 CLEARED = "policy_cleared"
 
-ActionType = Literal["webhook", "program", "reset"]
+ActionType = Literal["webhook", "notify", "program", "reset"]
 V = TypeVar("V")
 
 
 @dataclass(frozen=True)
 class Action:
     type: ActionType
-    target: str  # A webhook's URL, or a program's name.
+    target: str  # A URL, or a program's name.
     rehearse: bool = False  # A program that also runs for a drill.
+
+    @property
+    def only_informs(self) -> bool:
+        """Such an action is also given each drill, and the end of each violation."""
+        return self.type in ("webhook", "notify")
+
+
+@dataclass(frozen=True)
+class Message:
+    """For people, in plain text."""
+
+    title: str
+    lines: tuple[str, ...]
+    tone: str  # One of Apprise's types, which gives the colour.
 
 
 @dataclass(frozen=True)
@@ -90,6 +104,7 @@ class PendingAction:
     gpu: int | None
     uuid: str | None
     data: Mapping[str, Detail]
+    for_people: Message | None = None  # A notify action's. It tells of the time of the event, however late it is sent.
     # What came of the tries so far.
     has_failed: bool = False
     retry_after: RetryAfter | None = None

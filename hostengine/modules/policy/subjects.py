@@ -45,7 +45,7 @@ def is_declared(definitions: Definitions, episode: Episode, counting_detached: b
         return False
     if episode.group == ALL_GPUS:
         return True
-    if episode.condition.is_on_incidents and is_path(episode.subject):  # Health covers more than the members.
+    if not episode.condition.is_on_fields and is_path(episode.subject):  # These cover more than the members.
         return True
     group = definitions.group(episode.group)
     members = group.members

@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from dcgmi_py.locations import is_loopback
+from hostengine.modules.policy import destinations
+from hostengine.modules.policy.destinations import URL_LENGTH
 from hostengine.modules.policy.failure import ActionFailed
 
 if TYPE_CHECKING:
     import httpx
 
-URL_LENGTH = 2048
 DEADLINE_S = 5
 LONGEST_RETRY_AFTER_S = 3600
 
@@ -34,11 +35,14 @@ def require_well_formed(url: str) -> None:
         if not (is_plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0):
             raise ValueError
     except ValueError:
-        raise ActionFailed(f"give an http:// or https:// URL of at most {URL_LENGTH} characters") from None
+        advice = destinations.advice_for_webhook(url)
+        raise ActionFailed(advice or f"give an http:// or https:// URL of at most {URL_LENGTH} characters") from None
 
 
 async def validate(url: str) -> None:
     require_well_formed(url)
+    if destinations.refuses_webhooks(url):
+        raise ActionFailed(f"that service does not take its JSON: {destinations.advice_for_webhook(url)}")
     try:
         await _look_up(url)  # No more than that: a server that is down now may be up when it is needed.
     except (OSError, UnicodeError):
@@ -60,6 +64,8 @@ async def post(url: str, event: Mapping[str, object]) -> str:
         raise RuntimeError(f"{type(error).__name__} in a webhook").with_traceback(error.__traceback__) from None
     outcome = f"HTTP {response.status_code}"
     if not response.is_success:
+        if response.status_code == 400 and (advice := destinations.advice_for_webhook(url)):
+            outcome += f": {advice}"
         raise ActionFailed(outcome, retry_after_s=retry_after_s(response.headers, time.time()))
     return outcome
 

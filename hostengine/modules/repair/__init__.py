@@ -3,9 +3,9 @@
 from hostengine.modules.repair.history import abandon
 from hostengine.modules.repair.peers import Peers
 from hostengine.modules.repair.repairs import Repairs
-from hostengine.modules.repair.report import find, views
+from hostengine.modules.repair.report import current, find, views
 from hostengine.modules.repair.stored import DISMISSED, REPAIRS, Hindrance
 
 TABLES = (REPAIRS, DISMISSED)
 
-__all__ = ["REPAIRS", "TABLES", "Hindrance", "Peers", "Repairs", "abandon", "find", "views"]
+__all__ = ["REPAIRS", "TABLES", "Hindrance", "Peers", "Repairs", "abandon", "current", "find", "views"]

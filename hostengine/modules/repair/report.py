@@ -25,6 +25,11 @@ def find(definitions: Definitions, number: int, with_details: bool) -> types.Rep
     raise Refusal(Code.UNKNOWN_REPAIR, f"there is no repair {number}: `dcgmi_py repair` lists them")
 
 
+def current(definitions: Definitions) -> types.Repair | None:
+    workflow = history.current(definitions)
+    return _view(workflow, history.holds_node(definitions), with_details=False) if workflow else None
+
+
 def _view(workflow: Workflow[Repair], holds_node: bool, with_details: bool) -> types.Repair:
     repair = workflow.data
     return types.Repair(
