@@ -125,7 +125,8 @@ WRONG_SHAPES = [
     (f"policies:\n  - {HOT}\n    actions: [{{type: webhook, url:localhost/s3cret}}]", 3, "space after each colon"),
     (f"policies:\n  - {HOT}\n    actions: [{{type: webhook, localhost/s3cret}}]", 3, "has an unknown key"),
     (f"policies:\n  - {{{HOT}, url:localhost/s3cret}}", 2, "is not supported"),
-    (f"policies:\n  - {HOT}\n    actions:\n      - type: {SECRET}", 4, "must be 'webhook', 'notify', 'program' or 'reset'"),
+    (f"policies:\n  - {HOT}\n    actions:\n      - type: {SECRET}", 4, "must be 'webhook', 'notify', 'program'"),
+    (f"policies:\n  - {HOT}\n    actions:\n      - type: slack://T1/B1/s3cret", 4, "must be 'webhook'"),
 ]
 WRONG_MEANINGS = [
     ("settings: [{power_limit_w: 400}]", 1, "write `gpus: all`"),
@@ -178,6 +179,8 @@ WRONG_MEANINGS = [
     ("policies:\n  - conditions: {health: fatal}", 2, "must be 'warning' or 'failure'"),
     ("policies:\n  - conditions: {}", 2, "needs a condition"),
     (f"policies:\n  - {HOT}\n    actions: [{{type: webhook, url: 'ftp://s3cret'}}]", 2, "give an http://"),
+    (f"policies:\n  - {HOT}\n    actions: [{{type: webhook, url: 'slack://s3cret'}}]", 2, "use the action notify"),
+    (f"policies:\n  - {HOT}\n    actions: [{{type: notify, url: 'file://s3cret'}}]", 2, "no known service"),
     (f"policies:\n  - {HOT}\n    actions: [{{type: program, name: /s3cret}}]", 2, "give no path"),
     (f"policies:\n  - {HOT}\n    actions: [{{url: '{SECRET}}}]", 3, "quoted scalar"),
 ]

@@ -3,6 +3,7 @@
 import asyncio
 import email
 import email.policy
+import getpass
 import json
 import shutil
 import ssl
@@ -51,8 +52,10 @@ def test_mail_that_fails_is_sent_by_the_next_engine_and_its_url_stays_secret(eng
     engine.cli("policy", "--set", "-T", 85, "--notify", tmp_path / "urls", "--clear-after", 0)
     assert "1: not sent to mail: the connection was refused" in engine.cli("policy", "--test-message", exits=253).stdout
 
-    engine.sim("fault", 2, "temperature", 86)
-    assert until(lambda: engine.events("policy_action"))[0]["data"]["detail"] == "mail: the connection was refused"
+    with engine.machine.job(2):
+        until(lambda: [each for gpu in engine.client.processes() for each in gpu["processes"] if each["user"]])
+        engine.sim("fault", 2, "temperature", 86)
+        assert until(lambda: engine.events("policy_action"))[0]["data"]["detail"] == "mail: the connection was refused"
     engine.kill()
     with mail_server(address) as mails:
         engine.restart()
@@ -70,6 +73,7 @@ def test_mail_that_fails_is_sent_by_the_next_engine_and_its_url_stays_secret(eng
     assert mails[0].get_content_type() == "text/plain"
     for part in ("What happened: 86 C is over the limit of 85 C", "What to do: ", engine.client.gpu(2)["uuid"]):
         assert part in mails[0].get_content()
+    assert f"Affected: {getpass.getuser()} (" in mails[0].get_content()  # Gone by the time that it is sent.
 
     assert engine.client.policy()["actions"] == [{"type": "notify", "url": url}]
     assert Client(engine.address, token="another").policy()["actions"] == [{"type": "notify", "url": None}]

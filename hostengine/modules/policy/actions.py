@@ -15,6 +15,7 @@ from hostengine.core.module import Module
 from hostengine.core.notices import Detail, Notice
 from hostengine.core.remedy import Remedy
 from hostengine.engine import Engine
+from hostengine.engine.journal import tenant_view
 from hostengine.modules.policy import destinations, messages, notify, program, reset, webhook
 from hostengine.modules.policy.action_queue import ActionOutcome, ActionQueue, QueuedAction
 from hostengine.modules.policy.conditions import REPAIR
@@ -89,6 +90,7 @@ class Actions(Module):
         attached = find_attached(self._node, request.episode.subject)
         now = self._now()
         seq = self._latest_seq()
+        tenants = self._node.affected_by(notice, now.monotonic)
         new = []
         for action in request.actions:
             pending = PendingAction(
@@ -102,6 +104,7 @@ class Actions(Module):
                 gpu=notice.gpu,
                 uuid=notice.uuid,
                 data=notice.data,
+                tenants=tenants,
             )
             if not pending.is_violation and not action.only_informs:
                 continue
@@ -118,7 +121,7 @@ class Actions(Module):
                 self._report(pending, ActionOutcome.WAITS, "it was added during the violation, and is run next")
                 pending = replace(pending, seq=self._latest_seq())
             if action.type == "notify":
-                pending = replace(pending, for_people=messages.of_event(self._origin(), request, notice, pending.seq))
+                pending = replace(pending, for_people=messages.of_event(self._origin(), pending, request.violation))
             new.append(pending)
         self._queue.add(new)
 
@@ -195,6 +198,7 @@ class Actions(Module):
             "uuid": pending.uuid,
             "message": pending.message,
             "data": pending.data,
+            "tenants": [tenant_view(tenant) for tenant in pending.tenants],
         }
         if pending.action.type == "program":
             return await program.run(self._folder, pending.action.target, event)

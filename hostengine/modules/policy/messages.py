@@ -1,15 +1,21 @@
 """What a notify action tells people. A title never has a user's words in it, as mail makes a header of it."""
 
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from hostengine.core.notices import Notice
-from hostengine.modules.policy.episodes import ActionRequest
-from hostengine.modules.policy.stored import Message
+from dcgmi_py.tenants import describe
+from hostengine.core.tenant import Tenant
+from hostengine.engine.journal import tenant_view
+from hostengine.modules.policy.monitors import PolicyViolation
+from hostengine.modules.policy.stored import Message, PendingAction
 from hostengine.modules.policy.subjects import THE_NODE
 
-LINE_LENGTH = 400  # With this, a message stays within what each service takes.
+# With these, a message stays within what each service takes.
+LINE_LENGTH = 400
+NAME_LENGTH = 110
+NAMED = 6
 
 ENDS = {
     "cleared": "It is no longer seen, or has been acknowledged.",
@@ -24,21 +30,23 @@ class Origin(NamedTuple):
     unix_time: float
 
 
-def of_event(origin: Origin, request: ActionRequest, notice: Notice, seq: int) -> Message:
-    subject = _subject(notice)
-    violation = request.violation
+def of_event(origin: Origin, event: PendingAction, violation: PolicyViolation | None) -> Message:
+    """An end has no violation."""
+    subject = _subject(event)
     if violation:
         title = f"{subject} needs attention"
-        lines = [f"What happened: {violation.text}", f"What to do: {violation.advice}"]
+        lines = [f"What happened: {violation.text}", f"What to do: {violation.advice}", *_affected(event.tenants)]
         tone = "failure" if violation.is_failure else "warning"
     else:
+        reason = str(event.data["reason"])
         title = f"the alert on {subject} has ended"
-        lines = [f"What happened: {notice.message}. {ENDS[str(notice.data['reason'])]}"]
-        tone = "success" if notice.data["reason"] == "cleared" else "info"
-    if notice.uuid:
-        lines.append(f"GPU: {notice.uuid}" if notice.gpu is None else f"GPU: {notice.gpu}, {notice.uuid}")
-    lines.append(f"Policy: group {request.episode.group}, {request.episode.condition.label} (event {seq})")
-    if request.episode.is_drill:
+        lines = [f"What happened: {event.message}. {ENDS[reason]}"]
+        tone = "success" if reason == "cleared" else "info"
+    if event.uuid:
+        lines.append(f"GPU: {event.uuid}" if event.gpu is None else f"GPU: {event.gpu}, {event.uuid}")
+    episode = event.episode
+    lines.append(f"Policy: group {episode.group}, {episode.condition.label} (event {event.seq})")
+    if episode.is_drill:
         lines.insert(0, "This is a drill: the value is injected, and nothing needs to be done.")
         return _message(origin, "[drill] ", title, lines, "info")
     return _message(origin, "", title, lines, tone)
@@ -49,11 +57,20 @@ def of_test(origin: Origin, group: int) -> Message:
     return _message(origin, "[test] ", "messages arrive", lines, "info")
 
 
-def _subject(notice: Notice) -> str:
-    if notice.gpu is not None:
-        return f"GPU {notice.gpu}"
-    entity = str(notice.data.get("entity", "a GPU"))
+def _subject(event: PendingAction) -> str:
+    if event.gpu is not None:
+        return f"GPU {event.gpu}"
+    entity = str(event.data.get("entity", "a GPU"))
     return "the node" if entity == THE_NODE.kind else entity
+
+
+def _affected(tenants: Sequence[Tenant]) -> Iterator[str]:
+    names = list(dict.fromkeys(describe(tenant_view(tenant)) for tenant in tenants))
+    for name in names[:NAMED]:
+        # Slack gets these as entities, with which a user could make the message too long to be taken.
+        yield f"Affected: {_one_line(re.sub('[&<>]', '?', name), NAME_LENGTH)}"
+    if len(names) > NAMED:
+        yield f"Affected: {len(names) - NAMED} more, whom the event names"
 
 
 def _message(origin: Origin, mark: str, title: str, lines: list[str], tone: str) -> Message:
@@ -66,6 +83,6 @@ def _footer(origin: Origin) -> Iterator[str]:
     yield f"Time: {time.strftime('%Y-%m-%d %H:%M:%S %Z', time.localtime(origin.unix_time))}"
 
 
-def _one_line(text: str) -> str:
+def _one_line(text: str, length: int = LINE_LENGTH) -> str:
     text = "".join(character if character.isprintable() else " " for character in text)
-    return text if len(text) <= LINE_LENGTH else f"{text[: LINE_LENGTH - 3]}..."
+    return text if len(text) <= length else f"{text[: length - 3]}..."

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 from hostengine.core.documents import Table
 from hostengine.core.node import Node
 from hostengine.core.notices import Detail
+from hostengine.core.tenant import Tenant
 from hostengine.modules.policy.conditions import THRESHOLD, Condition
 
 VIOLATION = "policy_violation"  # The kinds of event that actions are given.
@@ -104,6 +105,7 @@ class PendingAction:
     gpu: int | None
     uuid: str | None
     data: Mapping[str, Detail]
+    tenants: tuple[Tenant, ...] = ()  # Who was on the GPU at a violation.
     for_people: Message | None = None  # A notify action's. It tells of the time of the event, however late it is sent.
     # What came of the tries so far.
     has_failed: bool = False
