@@ -59,7 +59,11 @@ def load(path: Path, parser: argparse.ArgumentParser) -> Config:
         return _read(read_yaml(path), path, parser)
     except UnusableFile as error:
         # An action's URL is a secret, also where a slip has made it a key or a name.
-        raise UnusableFile(_URL.sub("<URL>", str(error))) from None
+        raise UnusableFile(_URL.sub(_hidden, str(error))) from None
+
+
+def _hidden(url: re.Match[str]) -> str:
+    return url[0] if policy.is_example(url[0]) else "<URL>"
 
 
 def json_schema(parser: argparse.ArgumentParser) -> dict[str, Any]:

@@ -180,7 +180,7 @@ WRONG_MEANINGS = [
     ("policies:\n  - conditions: {}", 2, "needs a condition"),
     (f"policies:\n  - {HOT}\n    actions: [{{type: webhook, url: 'ftp://s3cret'}}]", 2, "give an http://"),
     (f"policies:\n  - {HOT}\n    actions: [{{type: webhook, url: 'slack://s3cret'}}]", 2, "use the action notify"),
-    (f"policies:\n  - {HOT}\n    actions: [{{type: notify, url: 'file://s3cret'}}]", 2, "no known service"),
+    (f"policies:\n  - {HOT}\n    actions: [{{type: notify, url: 'file://s3cret'}}]", 2, "ntfys://HOST/TOPIC or"),
     (f"policies:\n  - {HOT}\n    actions: [{{type: program, name: /s3cret}}]", 2, "give no path"),
     (f"policies:\n  - {HOT}\n    actions: [{{url: '{SECRET}}}]", 3, "quoted scalar"),
 ]

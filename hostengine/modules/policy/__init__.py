@@ -1,6 +1,7 @@
 """Policies: conditions on a group's entities, and what is done when one is violated."""
 
 from hostengine.modules.policy.actions import Actions, require_well_formed_actions
+from hostengine.modules.policy.destinations import is_example
 from hostengine.modules.policy.evaluation import Policies
 from hostengine.modules.policy.requests import parse_policy, set_policy, view
 from hostengine.modules.policy.reset import Resetter
@@ -12,6 +13,7 @@ __all__ = [
     "Actions",
     "Policies",
     "Resetter",
+    "is_example",
     "parse_policy",
     "require_well_formed_actions",
     "set_policy",

@@ -83,6 +83,11 @@ def require_well_formed(url: str) -> Service:
     return service
 
 
+def is_example(word: str) -> bool:
+    """Whether an error has this URL from the forms above, and not from a user."""
+    return any(word.rstrip(".;") == each.rstrip(".") for service in SERVICES for each in service.form.split())
+
+
 def for_apprise(url: str, service: Service) -> str:
     return f"{url}{'&' if '?' in url else '?'}{service.plain_text}&{TIMEOUTS}"
 
