@@ -138,6 +138,18 @@ class Client:
         extra_s = max(0, timeout_s) + DAEMONS_S
         return self._http.request("POST", f"/v1/gpus/{_segment(gpu)}/reset", body, extra_s=extra_s)
 
+    def hand_over(
+        self, gpu: int | str, *, wait_s: float = LEASE_WAIT_S, timeout_s: float = OPERATION_S, force: bool = False
+    ) -> types.Slot:
+        """Wait up to `wait_s` for the GPU's holders, and bind it to vfio-pci for a virtual machine."""
+        return self._move("hand-over", gpu, wait_s, timeout_s, force)
+
+    def take_back(
+        self, gpu: int | str, *, wait_s: float = LEASE_WAIT_S, timeout_s: float = OPERATION_S, force: bool = False
+    ) -> types.Slot:
+        """Wait up to `wait_s` for the virtual machine to let go, and bind the GPU, with its settings and groups."""
+        return self._move("take-back", gpu, wait_s, timeout_s, force)
+
     def groups(self) -> list[types.Group]:
         """All groups. Group 0 is built in, and has every GPU."""
         return self._http.request("GET", "/v1/groups")
@@ -542,6 +554,11 @@ class Client:
     def finish_lease(self, lease: int, blames: Sequence[types.Blame] = ()) -> types.Diagnostic:
         """Give the node back, and return its report. `blames` are the coordinator's findings against it."""
         return self._http.request("POST", f"/v1/leases/{_segment(lease)}/finish", {"blames": blames})
+
+    def _move(self, verb: str, gpu: int | str, wait_s: float, timeout_s: float, force: bool) -> types.Slot:
+        body = {"wait_s": wait_s, "timeout_s": timeout_s, "force": force}
+        extra_s = max(0, wait_s) + 2 * max(0, timeout_s) + DAEMONS_S  # Undoing it may take as long as the move.
+        return self._http.request("POST", f"/v1/gpus/{_segment(gpu)}/{verb}", body, extra_s=extra_s)
 
     def _operate(self, verb: str, gpu: int | str, timeout_s: float, force: bool) -> types.Slot:
         body = {"timeout_s": timeout_s, "force": force}

@@ -1,10 +1,10 @@
-"""Routes for holders, and for unbinding, binding and resetting a GPU."""
+"""Routes for holders, and for unbinding, binding, resetting and handing over a GPU."""
 
 from fastapi import APIRouter, Response
 
 from dcgmi_py import types
 from hostengine.api.inputs import NEEDS_TOKEN, TheCaller, TheServices
-from hostengine.services.devices import Operation, ResetOperation
+from hostengine.services.devices import HandoverOperation, Operation, ResetOperation
 
 router = APIRouter(prefix="/v1", tags=["devices"])
 
@@ -42,3 +42,19 @@ async def bind(services: TheServices, caller: TheCaller, gpu: str, body: Operati
 async def reset(services: TheServices, caller: TheCaller, gpu: str, body: ResetOperation | None = None) -> types.Slot:
     """Resets the GPU, and all others if the hardware needs that. Daemons, groups and settings are put back."""
     return await services.devices.reset(caller, gpu, body or ResetOperation())
+
+
+@router.post("/gpus/{gpu}/hand-over", **NEEDS_TOKEN)
+async def hand_over(
+    services: TheServices, caller: TheCaller, gpu: str, body: HandoverOperation | None = None
+) -> types.Slot:
+    """Waits for the GPU's holders, and binds it to vfio-pci with its IOMMU group. Hanging up ends the wait."""
+    return await services.devices.hand_over(caller, gpu, body or HandoverOperation())
+
+
+@router.post("/gpus/{gpu}/take-back", **NEEDS_TOKEN)
+async def take_back(
+    services: TheServices, caller: TheCaller, gpu: str, body: HandoverOperation | None = None
+) -> types.Slot:
+    """Waits until no virtual machine has the GPU, and answers once it reports, with its settings and groups."""
+    return await services.devices.take_back(caller, gpu, body or HandoverOperation())

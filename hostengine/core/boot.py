@@ -29,6 +29,7 @@ class Boot:
     ids: Ids = Ids()
     taken: frozenset[str] = frozenset()  # The bus ids of the cards that have had a driver since the module was loaded.
     released: frozenset[str] = frozenset()  # The bus ids of the cards that a client has had unbound, until they bind.
+    changing_driver: frozenset[str] = frozenset()  # Those of the cards on their way to vfio-pci, or back.
     fatal_line: str | None = None
     problems: frozenset[tuple[str, str | None]] = frozenset()  # Those open in the journal, by kind and slot.
     log_gaps: int = 0  # How often records of the kernel log were overwritten before they were read.

@@ -20,6 +20,11 @@ def parse_bus_id(text: str) -> str | None:
     return match and f"{int(match[1] or '0', 16):08X}:{match[2]}:{match[3]}.{match[4]}".upper()
 
 
+def sysfs_address(bus_id: str) -> str:
+    domain, _, rest = bus_id.lower().partition(":")
+    return f"{int(domain, 16):04x}:{rest}"
+
+
 class Binding(NamedTuple):
     """A card, from its bind to the nvidia driver until its unbind. sysfs gives each new link a new inode."""
 

@@ -67,7 +67,7 @@ def find_problems(
     if definitions.is_driver_detached:
         return problems
     problems += _unbound_cards(host, definitions, probe_failures)
-    bound = sum(name in ("nvidia", "vfio-pci") for name in host.cards.values())
+    bound = len(counted_cards(host, definitions))
     if bound < expected_gpus:
         message = f"{bound} of the {expected_gpus} expected GPUs are bound to a driver"
         facts = {"bound": bound, "expected": expected_gpus}
@@ -79,6 +79,12 @@ def find_problems(
         message = f"the driver's library changed on disk, and new programs cannot use the GPUs: {library_error}"
         problems.append(Problem("library_mismatch", message))
     return problems
+
+
+def counted_cards(host: Host, definitions: Definitions) -> set[str]:
+    """The bus ids of those that count as bound."""
+    moving = definitions.boot.changing_driver
+    return {bus_id for bus_id, driver in host.cards.items() if driver in ("nvidia", "vfio-pci") or bus_id in moving}
 
 
 def empty_slot(bus_id: str) -> Problem:

@@ -89,6 +89,7 @@ def _lacks_driver(node: Node) -> bool:
 
 def _cards_in_use(node: Node) -> list[str]:
     """Those that are neither passed through to a virtual machine nor unbound on request."""
-    asked_for = node.definitions.boot.released | node.definitions.rows(RESETS).keys()
+    boot = node.definitions.boot
+    asked_for = boot.released | boot.changing_driver | node.definitions.rows(RESETS).keys()
     cards = node.host.cards.items()
     return [bus_id for bus_id, driver in cards if "vfio" not in (driver or "") and bus_id not in asked_for]

@@ -132,6 +132,8 @@ class Modules:
             faults.append("its settings are being made again")
         if user:
             faults.append(f"it is in use by {user}")
+        if self.operations.handovers.under_way(gpu.binding.bus_id):
+            faults.append("it is on its way to or from a virtual machine")
         if gpu.binding.bus_id in self.operations.slots_in_reset() or self.config.awaits_target(gpu):
             faults.append("its reset or maintenance is not over")
         return faults

@@ -1,6 +1,7 @@
-"""Who holds the GPUs, and unbinding, binding and resetting one."""
+"""Who holds the GPUs, and unbinding, binding, resetting and handing over one."""
 
 import time
+from functools import partial
 from typing import Annotated
 
 from pydantic import Field
@@ -8,11 +9,12 @@ from pydantic import Field
 from dcgmi_py import types
 from hostengine.core import limits
 from hostengine.core.fields import Missing
+from hostengine.modules.devices.stored import Handover
 from hostengine.modules.tenants import idle_view
 from hostengine.services.callers import Caller
 from hostengine.services.inputs import Input
 from hostengine.services.names import hide_tenants
-from hostengine.services.node import slot_view
+from hostengine.services.node import has_hung_up, slot_view
 from hostengine.services.rights import may_see_names
 from hostengine.services.service import Service
 
@@ -24,6 +26,10 @@ class Operation(Input):
 
 class ResetOperation(Operation):
     whole_node: bool = False  # All GPUs and switches together, also where this GPU could be reset alone.
+
+
+class HandoverOperation(Operation):
+    wait_s: Annotated[float, Field(ge=0, le=limits.WAIT_S)] = 300  # For the holders, before `timeout_s` begins.
 
 
 class DeviceService(Service):
@@ -57,6 +63,20 @@ class DeviceService(Service):
     async def reset(self, caller: Caller, gpu: str, operation: ResetOperation) -> types.Slot:
         bus_id = self._modules.operations.slot_of(gpu)
         await self._modules.resets.reset([bus_id], operation.timeout_s, operation.whole_node, operation.force)
+        await self._engine.stored()
+        return slot_view(self._node, bus_id)
+
+    async def hand_over(self, caller: Caller, gpu: str, operation: HandoverOperation) -> types.Slot:
+        return await self._move(caller, gpu, operation, to_guest=True)
+
+    async def take_back(self, caller: Caller, gpu: str, operation: HandoverOperation) -> types.Slot:
+        return await self._move(caller, gpu, operation, to_guest=False)
+
+    async def _move(self, caller: Caller, gpu: str, operation: HandoverOperation, to_guest: bool) -> types.Slot:
+        operations = self._modules.operations
+        bus_id = operations.slot_of(gpu)
+        wanted = Handover(bus_id, to_guest, operation.wait_s, operation.timeout_s, operation.force)
+        await operations.handovers.perform(wanted, partial(has_hung_up, caller))
         await self._engine.stored()
         return slot_view(self._node, bus_id)
 

@@ -51,13 +51,13 @@ class NodeService(Service):
     async def detach_driver(self, caller: Caller, wait_s: float, restore: bool = False) -> types.Driver:
         """`wait_s` is how long a multi-node diagnostic may delay it. If the client leaves meanwhile, it is dropped."""
         require_valid("wait_s", wait_s, LeaseWait)
-        await self._modules.latch.detach(wait_s, partial(_has_hung_up, caller), restore)
+        await self._modules.latch.detach(wait_s, partial(has_hung_up, caller), restore)
         self._modules.maintenances.note_plain_detach()
         return _driver_view(self._node)
 
     async def attach_driver(self, caller: Caller, wait_s: float) -> types.Driver:
         require_valid("wait_s", wait_s, LeaseWait)
-        await self._modules.latch.attach(wait_s, partial(_has_hung_up, caller))
+        await self._modules.latch.attach(wait_s, partial(has_hung_up, caller))
         self._modules.maintenances.wake()
         return _driver_view(self._node)
 
@@ -121,7 +121,7 @@ def slot_view(node: Node, bus_id: str) -> types.Slot:
     )
 
 
-async def _has_hung_up(caller: Caller) -> bool:
+async def has_hung_up(caller: Caller) -> bool:
     return caller.connection.has_hung_up
 
 

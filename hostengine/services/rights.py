@@ -155,6 +155,8 @@ RIGHTS = {
     "unbind": ADMIN_CHANGE,
     "bind": ADMIN_CHANGE,
     "reset": ADMIN_CHANGE,
+    "hand_over": ADMIN_CHANGE,
+    "take_back": ADMIN_CHANGE,
     # These are parts of the operations above: to make something that outlasts the connection, and to be shown secrets.
     "keep_group": change_by(Role.SOCKET_USER, Role.LOOPBACK_DCGM_CLIENT),
     "keep_field_group": change_by(Role.LOOPBACK_DCGM_CLIENT),

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from dcgmi_py.locations import default_state_dir
 from hostengine.hotplug.daemons import DAEMONS
-from hostengine.sim import host, pcie, ports
+from hostengine.sim import host, pcie, ports, vfio
 from hostengine.sim.daemons import MODES, SimulatedDaemons
 from hostengine.sim.fabric import IMEX_ACTIONS, MANAGER_ACTIONS, SWITCH_ACTIONS, SXID_WORDS, SimulatedFabric
 from hostengine.sim.faults import FAULTS
@@ -132,6 +132,9 @@ def _parser() -> argparse.ArgumentParser:
         lambda machine, given: machine.set_root(given.switch),
     )
     add("job SLOT", "hold a GPU open until Ctrl-C", _job)
+    add("guest SLOT", "hold a card's IOMMU group open until Ctrl-C, as a virtual machine does", _guest)
+    member = add("iommu-add SLOT", "add a function of the card, or another device, to its IOMMU group", _iommu_add)
+    member.add_argument("--kind", choices=vfio.KINDS, default="audio", help="default: audio")
     add(
         "init SECONDS",
         "make nvmlInit take this long, or `hang`",
@@ -256,6 +259,16 @@ def _job(machine: Machine, arguments: Arguments) -> None:
     with machine.job(arguments.slot):
         print(f"simulated: holding slot {arguments.slot} until Ctrl-C", flush=True)
         signal.pause()
+
+
+def _guest(machine: Machine, arguments: Arguments) -> None:
+    with vfio.SimulatedVfio(machine.root).guest(machine.address_of(arguments.slot)):
+        print(f"simulated: a virtual machine has slot {arguments.slot} until Ctrl-C", flush=True)
+        signal.pause()
+
+
+def _iommu_add(machine: Machine, arguments: Arguments) -> str:
+    return vfio.SimulatedVfio(machine.root).add_to_group(machine.address_of(arguments.slot), arguments.kind)
 
 
 def _power_limit(machine: Machine, arguments: Arguments) -> None:

@@ -141,6 +141,9 @@ class Machine:
             with self._changing() as world:
                 world.restart_counters()
 
+    def address_of(self, slot: int) -> str:
+        return _card(self.world, slot).address
+
     def driver_of(self, card: SimulatedCard) -> str | None:
         link = self.root / _device(card) / "driver"
         return link.readlink().name if link.is_symlink() else None

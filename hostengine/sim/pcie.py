@@ -33,6 +33,7 @@ def add_card(tree: Tree, card: SimulatedCard, device_id: int | None) -> None:
         bridges = _bridges(card.slot, port=card.slot % 2)
     link = PcieLink(model.pcie_generation, model.pcie_width)
     tree.add_device(card.address, device_id, GPU_CLASS, bridges=bridges, link=link, numa_node=card.slot // 4)
+    tree.join_iommu_group(card.address, str(card.slot))
 
 
 def train_link(tree: Tree, address: str, generation: int, width: int) -> None:

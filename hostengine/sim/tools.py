@@ -10,6 +10,7 @@ from hostengine.sim.daemons import SimulatedDaemons
 from hostengine.sim.fabric import SimulatedFabric
 from hostengine.sim.machine import Machine
 from hostengine.sim.presets import MODELS
+from hostengine.sim.vfio import SimulatedVfio
 from hostengine.sim.world import COMMAND_LOG, SimulatedCard, SimulationError
 
 AWAITS_RESET = "fabric-awaits-reset"  # Fabric Manager has stopped on Hopper or later, and no reset has followed.
@@ -28,6 +29,9 @@ class Tools:
 
     def systemctl(self, words: Sequence[str]) -> int:
         verb, unit = (word for word in words if word != "--quiet")
+        if (verb, unit) == ("start", "modprobe@vfio_pci.service"):
+            SimulatedVfio(self._root).load()
+            return 0
         name = next((name for name, daemon in DAEMONS.items() if daemon.unit == unit.removesuffix(".service")), None)
         if self._daemons.mode == "operator" or (name == MANAGER.name and not self._fabric.has_manager()):
             name = None

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from hostengine.sim.world import KERNEL_LOG
 
 DEVICES = "sys/bus/pci/devices"
+IOMMU_GROUPS = "sys/kernel/iommu_groups"
 GPU_CLASS = 0x030200
 SWITCH_CLASS = 0x068000
 BRIDGE_CLASS = 0x060400
@@ -94,6 +95,7 @@ class Tree:
         kept.mkdir(parents=True)
         for entry in (self.root / DEVICES).iterdir():
             if entry.resolve().is_relative_to(folder):
+                self.leave_iommu_group(entry.name)
                 entry.rename(kept / entry.name)
         if folder.exists():  # Machines of earlier releases have the folder itself on the bus.
             shutil.rmtree(folder)
@@ -106,6 +108,17 @@ class Tree:
 
     def link_driver(self, address: str, driver: str) -> None:
         self.link(f"{DEVICES}/{address}/driver", f"sys/bus/pci/drivers/{driver}")
+
+    def join_iommu_group(self, address: str, group: str) -> None:
+        """It leaves the group that it was in."""
+        self.leave_iommu_group(address)
+        self.link(f"{IOMMU_GROUPS}/{group}/devices/{address}", f"{DEVICES}/{address}")
+        self.link(f"{DEVICES}/{address}/iommu_group", f"{IOMMU_GROUPS}/{group}")
+
+    def leave_iommu_group(self, address: str) -> None:
+        link = self.root / DEVICES / address / "iommu_group"
+        (link / "devices" / address).unlink(missing_ok=True)
+        link.unlink(missing_ok=True)
 
     def write_link_state(self, folder: str, link: PcieLink, which: str = "current") -> None:
         self.write(f"{folder}/{which}_link_speed", f"{GIGATRANSFERS[link.generation - 1]:.1f} GT/s PCIe")

@@ -52,6 +52,8 @@ class Scene:
         for slot in client.slots():
             if slot["present"] and not slot["driver"]:
                 client.bind(slot["pci_bus_id"])
+            elif slot["driver"] == "vfio-pci":
+                client.take_back(slot["pci_bus_id"])
         for reservation in client.reservations():
             with suppress(Refused):  # Its time may be over by now.
                 client.end_reservation(reservation["id"])
@@ -95,6 +97,7 @@ class Scene:
             "create_watch": {"group": 0, "fields": [TEMP], "interval_s": 1, "max_age_s": 60},
             "finish_lease": {"blames": [{"gpu": PLAIN, "kind": "slow_node", "message": "slow"}]},
             "finish_maintenance": {"exit_code": 0},
+            "hand_over": operation | {"wait_s": 0},
             "inject": {"value": 90, "duration_s": 5},
             "reserve": {"count": 1, "by": "load", "shared": True, "min_free_mib": 1, "hold_s": 60},
             "reset": operation,
@@ -124,6 +127,7 @@ class Scene:
             "start_job": {"id": next(self._names), "group": 0},
             "start_lease": {"node": 0, "gpus_per_node": [1]},
             "stop_diagnostic": {"reason": "enough"},
+            "take_back": operation | {"wait_s": 0},
             "take_lease": {"coordinator": "node1", "entities": [PLAIN], "parameters": QUICK, "ttl_s": 60},
             "unbind": operation,
             "watch_processes": {"interval_s": 1},

@@ -1,4 +1,4 @@
-"""Who holds a GPU, and unbinding, binding and resetting one."""
+"""Who holds a GPU, and unbinding, binding, resetting and handing over one."""
 
 from hostengine.modules.devices.holders import Holders
 from hostengine.modules.devices.memberships import MembershipRestorer
@@ -7,6 +7,8 @@ from hostengine.modules.devices.resets import Resets
 from hostengine.modules.devices.stored import (
     AWAITED_MEMBERSHIPS,
     FABRIC_LACKS_RESET,
+    HANDED_OVER,
+    HANDOVERS,
     PODS_PAUSED,
     RESETS,
     STOPPED,
@@ -14,7 +16,7 @@ from hostengine.modules.devices.stored import (
     is_resetting,
 )
 
-TABLES = (RESETS, AWAITED_MEMBERSHIPS, STOPPED, PODS_PAUSED, FABRIC_LACKS_RESET)
+TABLES = (RESETS, AWAITED_MEMBERSHIPS, STOPPED, PODS_PAUSED, FABRIC_LACKS_RESET, HANDED_OVER, HANDOVERS)
 
 __all__ = [
     "RESETS",

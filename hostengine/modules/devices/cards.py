@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hostengine.core.entity import State
 from hostengine.core.errors import Code, Refusal
+from hostengine.core.host import sysfs_address
 from hostengine.core.inventory import Gpu
 from hostengine.core.notices import Notice
 from hostengine.engine import Engine
@@ -36,14 +37,17 @@ class Cards:
 
     @contextmanager
     def operation(self, title: str, timeout_s: float) -> Iterator[None]:
-        if self.current:
-            raise Refusal(Code.IN_USE, f"{self.current} is under way: try again when it is over")
+        self.require_no_operation()
         self.current = title
         self.deadline = time.monotonic() + timeout_s
         try:
             yield
         finally:
             self.current = None
+
+    def require_no_operation(self) -> None:
+        if self.current:
+            raise Refusal(Code.IN_USE, f"{self.current} is under way: try again when it is over")
 
     def require_ours(self, bus_id: str) -> None:
         driver = self._node.host.cards.get(bus_id)
@@ -120,8 +124,7 @@ class Cards:
         return is_writing or bus_id in self._node.host.leaving
 
     def start(self, verb: str, bus_id: str) -> subprocess.Popen[str]:
-        domain, _, rest = bus_id.lower().partition(":")
-        command = [*self._command, str(self._engine.root), verb, f"{int(domain, 16):04x}:{rest}"]
+        command = [*self._command, str(self._engine.root), verb, sysfs_address(bus_id)]
         try:
             self._writes[bus_id] = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
         except OSError as error:

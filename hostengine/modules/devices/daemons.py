@@ -8,7 +8,7 @@ from hostengine.core.errors import Code, Refusal
 from hostengine.core.node import Node
 from hostengine.core.notices import Notice
 from hostengine.hotplug.daemons import DAEMONS, MANAGER, PERSISTENCED
-from hostengine.modules.devices.stored import PODS_PAUSED, RESETS, STOPPED, Stopped
+from hostengine.modules.devices.stored import HANDED_OVER, PODS_PAUSED, RESETS, STOPPED, Stopped
 from hostengine.modules.devices.tools import NVIDIA_SMI, SYSTEMCTL, Tools
 from hostengine.schedulers.scheduler import Scheduler, SchedulerError
 
@@ -93,8 +93,10 @@ class Daemons:
         return []
 
     def _awaited_cards(self) -> set[str]:
-        """Those that a reset has left unbound. They get their persistence mode when they return."""
-        return self._node.definitions.rows(RESETS).keys() - {binding.bus_id for binding in self._node.host.bound}
+        """Those that a reset has left unbound, or a guest has. They get their persistence mode when they return."""
+        definitions = self._node.definitions
+        away = definitions.rows(RESETS).keys() | definitions.rows(HANDED_OVER).keys()
+        return away - {binding.bus_id for binding in self._node.host.bound}
 
     async def _set_persistence(self, bus_ids: Iterable[str], mode: str, deadline: float) -> None:
         """Not through the engine's own NVML, which may be unable to reach the daemon's socket."""

@@ -7,7 +7,7 @@ from hostengine.core.definitions import Definitions
 from hostengine.core.instances import uuid_in
 from hostengine.core.node import Node
 from hostengine.core.restoring import Restorer
-from hostengine.modules.devices.stored import AWAITED_MEMBERSHIPS, RESETS, Membership
+from hostengine.modules.devices.stored import AWAITED_MEMBERSHIPS, HANDED_OVER, RESETS, Membership
 
 
 class MembershipRestorer(Restorer):
@@ -49,6 +49,14 @@ def end_reset(node: Node, bus_id: str) -> None:
     node.amend(lambda old: put_back(old.without_rows(RESETS, bus_id), reset.memberships))
 
 
+def end_absence(node: Node, bus_id: str) -> None:
+    """A card is attached in the slot of one that was handed over."""
+    away = node.definitions.rows(HANDED_OVER).get(bus_id)
+    if away:
+        put_back = with_members if away.uuid in node.bound_uuids else with_awaited
+        node.amend(lambda old: put_back(old.without_rows(HANDED_OVER, bus_id), away.memberships))
+
+
 def rejoin_groups(node: Node) -> None:
     """Put back the members that have returned, but not one that a client has taken out or acknowledged meanwhile."""
     awaited = node.definitions.value(AWAITED_MEMBERSHIPS)
@@ -56,6 +64,7 @@ def rejoin_groups(node: Node) -> None:
         return
     present = node.present_members
     resetting = {reset.uuid for reset in node.definitions.rows(RESETS).values()}  # Their instances may be yet to leave.
+    resetting |= {away.uuid for away in node.definitions.rows(HANDED_OVER).values()}
     returned = {(group, member) for group, member in awaited if member in present and uuid_in(member) not in resetting}
 
     def rejoin(old: Definitions) -> Definitions:

@@ -18,10 +18,13 @@ from hostengine.core.problems import Problem
 from hostengine.core.restoring import Restorer
 from hostengine.engine import Engine
 from hostengine.modules.devices.cards import Cards, sysfs_obstacle
+from hostengine.modules.devices.handovers import Handovers
 from hostengine.modules.devices.holders import Holders
-from hostengine.modules.devices.memberships import end_reset, rejoin_groups, with_members
+from hostengine.modules.devices.memberships import end_absence, end_reset, rejoin_groups, with_members
 from hostengine.modules.devices.resets import Resets
-from hostengine.modules.devices.stored import FABRIC_LACKS_RESET, RESETS, Reset
+from hostengine.modules.devices.stored import FABRIC_LACKS_RESET, HANDED_OVER, RESETS, Reset
+from hostengine.modules.devices.tools import Tools
+from hostengine.modules.devices.vfio import Vfio
 from hostengine.schedulers.scheduler import Scheduler
 
 RETRY_S = 10
@@ -43,7 +46,9 @@ class Operations(Module):
         self._cards = Cards(engine, command, user_of)
         self._restorers = restorers
         self._retry_at = 0.0
-        self.resets = Resets(engine, self._cards, holders, restorers, scheduler)
+        tools = Tools(engine.root, engine.state_writer.database.path.with_name("tools.lock"))
+        self.resets = Resets(engine, self._cards, holders, tools, restorers, scheduler)
+        self.handovers = Handovers(engine, self._cards, Vfio(engine, self._cards, self.resets, tools, restorers))
 
     def on_event(self, notice: Notice, now: float) -> None:
         """Members rejoin before any module's `evaluate`, so that health never sees a group without them."""
@@ -53,6 +58,9 @@ class Operations(Module):
         for reset in self._node.definitions.rows(RESETS).values():
             if reset.uuid == notice.uuid:
                 self._node.amend(partial(with_members, memberships=reset.memberships))
+        for away in self._node.definitions.rows(HANDED_OVER).values():
+            if away.uuid == notice.uuid:
+                self._node.amend(partial(with_members, memberships=away.memberships))
 
     def problems(self) -> Iterator[Problem]:
         for bus_id, reset in self._node.definitions.rows(RESETS).items():
@@ -64,6 +72,10 @@ class Operations(Module):
 
     def evaluate(self, now: float) -> None:
         node = self._node
+        for bus_id in node.definitions.rows(HANDED_OVER):
+            gpu = self._cards.attached_in(bus_id)
+            if gpu and gpu.uuid and bus_id not in node.definitions.boot.changing_driver:
+                end_absence(node, bus_id)
         rejoin_groups(node)
         if self._cards.current or self.resets.finish_interrupted(now, self.part):
             return

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hostengine.core.errors import Code, Refusal
 from hostengine.hotplug.daemons import DAEMONS, MANAGER, PERSISTENCED, SUBNET_MANAGER, VGPU_MANAGER, RunBy
 from hostengine.hotplug.holders import Census
-from hostengine.modules.devices.stored import Stopped
+from hostengine.modules.devices.stored import HandedOver, Stopped
 
 # Compute capabilities, as the field has them.
 AMPERE = 8 << 16
@@ -73,19 +73,54 @@ def plan_reset(bus_ids: Collection[str], whole_node: bool, situation: Situation)
     if method is Method.ALL and situation.has_guests:
         raise Refusal(Code.NOT_SUPPORTED, f"{reason}, but virtual machines may be using the GPUs or their switches")
     targets = tuple(sorted(situation.cards if method is Method.ALL else set(bus_ids)))
-    holding = {
-        process.daemon.daemon.name: process.daemon.by
-        for process in situation.census.processes
-        if process.daemon and not set(process.bus_ids).isdisjoint(targets)
-    }
+    holding = _daemons_holding(targets, situation.census)
     # One that is not running is started afterwards, unless only its container could do that.
     is_manager_beyond_reach = situation.has_driver_container and MANAGER.name not in situation.census.daemons
     if method is Method.NAMED:  # Fabric Manager lets go of a GPU when nvidia-smi asks it to.
         holding.pop(MANAGER.name, None)
     elif method is Method.ALL and situation.switches is not Switches.NONE and not is_manager_beyond_reach:
         holding[MANAGER.name] = situation.census.daemons.get(MANAGER.name, RunBy.SYSTEMD)
-    holding.pop(SUBNET_MANAGER.name, None)
+    return _with_stops(ResetPlan(targets, method, reason), holding, situation)
 
+
+def plan_hand_over(bus_id: str, situation: Situation, is_fabric_shared: bool) -> ResetPlan:
+    """The daemons make way as for a reset on the PCI bus. Raises a Refusal if they cannot."""
+    plan = ResetPlan((bus_id,), Method.PCI, "the card goes to a virtual machine")
+    if bus_id not in situation.cards:
+        return plan
+    holding = _daemons_holding(plan.bus_ids, situation.census)
+    running = situation.census.daemons
+    if MANAGER.name in holding or (MANAGER.name in running and not is_fabric_shared):
+        advice = "stop it to pass the whole board through, or run it in its shared NVSwitch mode"
+        raise Refusal(Code.NOT_SUPPORTED, f"Fabric Manager has this GPU in one fabric with the host's: {advice}")
+    if VGPU_MANAGER.name in running:
+        raise Refusal(Code.NOT_SUPPORTED, f"{VGPU_MANAGER.program} runs, and its guests may be using the card")
+    return _with_stops(plan, holding, situation)
+
+
+def plan_take_back(bus_id: str, away: HandedOver, situation: Situation) -> ResetPlan:
+    """Daemons look for GPUs as they start. None is restarted that jobs need, or that `nvidia-smi -pm` can tell."""
+    plan = ResetPlan((bus_id,), Method.PCI, "the card returns from a virtual machine")
+    if bus_id in situation.cards:  # The engine ended after the bind.
+        return plan
+    services = {name for name in away.daemons if situation.census.daemons.get(name) is RunBy.SYSTEMD}
+    services -= {name for name in services if DAEMONS[name].serves_jobs}
+    if not situation.smi_obstacle:
+        services.discard(PERSISTENCED.name)
+    return plan._replace(stops=Stopped(frozenset(services)), pauses_pods=away.had_pods and situation.can_pause_pods)
+
+
+def _daemons_holding(bus_ids: Collection[str], census: Census) -> dict[str, RunBy]:
+    return {
+        process.daemon.daemon.name: process.daemon.by
+        for process in census.processes
+        if process.daemon and not set(process.bus_ids).isdisjoint(bus_ids)
+    }
+
+
+def _with_stops(plan: ResetPlan, holding: dict[str, RunBy], situation: Situation) -> ResetPlan:
+    targets = plan.bus_ids
+    holding.pop(SUBNET_MANAGER.name, None)
     persistent = [bus_id for bus_id, card in situation.cards.items() if card.is_persistent]
     # Turning persistence mode off frees one GPU, whoever runs the daemon. But that needs an answer from the GPU.
     can_turn_off = not situation.smi_obstacle and not any(situation.cards[bus_id].is_sick for bus_id in targets)
@@ -100,7 +135,7 @@ def plan_reset(bus_ids: Collection[str], whole_node: bool, situation: Situation)
         advice = "run the engine with `--scheduler kubernetes`, or take that pod off the node"
         raise Refusal(Code.NOT_SUPPORTED, f"the pod of {pods[0]} holds the GPU: {advice}")
     services = {name: by for name, by in holding.items() if name not in pods}
-    return ResetPlan(targets, method, reason, stops_of(services, persistent, situation.switches), bool(pods))
+    return plan._replace(stops=stops_of(services, persistent, situation.switches), pauses_pods=bool(pods))
 
 
 def stops_of(services: Mapping[str, RunBy], persistent: Collection[str], switches: Switches) -> Stopped:

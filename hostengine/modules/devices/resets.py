@@ -38,14 +38,20 @@ CENSUS_EVERY_S = 1
 
 class Resets:
     def __init__(
-        self, engine: Engine, cards: Cards, holders: Holders, restorers: Sequence[Restorer], scheduler: Scheduler | None
+        self,
+        engine: Engine,
+        cards: Cards,
+        holders: Holders,
+        tools: Tools,
+        restorers: Sequence[Restorer],
+        scheduler: Scheduler | None,
     ) -> None:
         self._engine = engine
         self._node = engine.node
         self._cards = cards
         self._holders = holders
         self._restorers = restorers
-        self._tools = Tools(engine.root, engine.state_writer.database.path.with_name("tools.lock"))
+        self._tools = tools
         self._daemons = Daemons(engine.node, self._tools, scheduler)
         self._is_finishing = False
         self._retry_at = 0.0
@@ -62,7 +68,7 @@ class Resets:
 
     async def plan(self, bus_ids: Collection[str], whole_node: bool = False) -> ResetPlan:
         """What a reset would take. This changes nothing, and does not look for jobs."""
-        return self._plan(bus_ids, whole_node, await self._observe())
+        return self._plan(bus_ids, whole_node, await self.observe())
 
     async def reset(
         self, bus_ids: Collection[str], timeout_s: float, whole_node: bool = False, force: bool = False
@@ -70,12 +76,12 @@ class Resets:
         """Returns the bus ids of the GPUs that were reset, which may be more than were asked for."""
         cards = self._cards
         with cards.operation(f"the reset of {'all GPUs' if whole_node else ', '.join(bus_ids)}", timeout_s):
-            situation = await self._observe()
+            situation = await self.observe()
             plan = self._plan(bus_ids, whole_node, situation)
             if plan.method is Method.ALL:
                 cards.current = "the reset of all GPUs"
-            self._require_no_jobs(plan, situation.census, force)
-            await self._daemons.require_systemd(plan.stops, cards.deadline)
+            self.require_no_jobs(plan, situation.census, force)
+            await self.require_systemd(plan)
             await self._engine.change(partial(self._before_reset, plan))
             with cards.announced("reset", plan.bus_ids):
                 async with verify.health_held(self._engine, plan.method is not Method.PCI or plan.needs_idle_node):
@@ -102,7 +108,7 @@ class Resets:
         """It need not be running."""
         if name not in RESTARTABLE:
             raise Refusal(Code.INVALID, f"only {', '.join(RESTARTABLE)} can be restarted")
-        situation = await self._observe()
+        situation = await self.observe()
         usual = RunBy.DRIVER_CONTAINER if situation.has_driver_container else RunBy.SYSTEMD
         stops = stops_of({name: situation.census.daemons.get(name, usual)}, (), situation.switches)
         if stops.owes_reset:
@@ -124,7 +130,7 @@ class Resets:
             if not self._node.definitions.is_driver_detached:
                 raise Refusal(Code.CONFLICT, "the daemons are stopped only while the driver is detached")
             await self._require_no_guests()
-            situation = await self._observe()
+            situation = await self.observe()
             if blind_spot := situation.census.blind_spot:
                 raise Refusal(Code.NO_PERMISSION, f"the daemons cannot be found, as {blind_spot}")
             running = situation.census.daemons
@@ -178,7 +184,7 @@ class Resets:
 
     # Before anything is changed.
 
-    async def _observe(self) -> Situation:
+    async def observe(self) -> Situation:
         if obstacle := await asyncio.to_thread(self.obstacle):
             raise Refusal(Code.NO_PERMISSION, obstacle)
         return await observe(self._engine, self._tools, await self._holders.census(), bool(self._daemons.scheduler))
@@ -195,7 +201,7 @@ class Resets:
             raise Refusal(Code.NO_GPUS, "there is no GPU to reset")
         return plan_reset(bus_ids, whole_node, situation)
 
-    def _require_no_jobs(self, plan: ResetPlan, census: Census, force: bool) -> None:
+    def require_no_jobs(self, plan: ResetPlan, census: Census, force: bool) -> None:
         needed = self._node.host.cards if plan.needs_idle_node else plan.bus_ids
         try:
             self._cards.require_free(needed, census.jobs, None if force else census.blind_spot)
@@ -204,6 +210,9 @@ class Resets:
                 raise
             why = plan.reason if plan.method is Method.ALL else "a daemon that all jobs need has to stop"
             raise Refusal(Code.IN_USE, f"{why}, so the node must be idle, but {refusal}") from None
+
+    async def require_systemd(self, plan: ResetPlan) -> None:
+        await self._daemons.require_systemd(plan.stops, self._cards.deadline)
 
     def _require_idle(self, stops: Stopped, census: Census) -> None:
         if any(DAEMONS[name].serves_jobs for name in stops.services):
@@ -219,9 +228,7 @@ class Resets:
             raise Refusal(Code.IN_USE, f"virtual machines may depend on Fabric Manager: {advice}")
 
     def _before_reset(self, plan: ResetPlan, node: Node) -> Definitions:
-        new = _with_stopped(node.definitions, plan.stops)
-        if plan.pauses_pods:
-            new = new.with_value(PODS_PAUSED, True)
+        new = with_plan(node.definitions, plan)
         for bus_id in plan.bus_ids:
             if bus_id not in new.rows(RESETS):  # An unfinished one knows the groups that the GPU has left since.
                 uuid = node.occupant(bus_id)
@@ -233,22 +240,33 @@ class Resets:
 
     # The steps.
 
+    @asynccontextmanager
+    async def daemons_stopped(self, plan: ResetPlan) -> AsyncIterator[None]:
+        """For a change of driver. Store the plan first, with `with_plan`."""
+        async with verify.health_held(self._engine, plan.needs_idle_node), self._released(plan):
+            yield
+
     async def _carry_out(self, plan: ResetPlan) -> None:
+        async with self._released(plan):
+            if plan.method is Method.PCI:
+                for bus_id in plan.bus_ids:
+                    await self._reset_on_bus(bus_id)
+            else:
+                await self._reset_by_smi(plan.bus_ids, is_all=plan.method is Method.ALL)
+
+    @asynccontextmanager
+    async def _released(self, plan: ResetPlan) -> AsyncIterator[None]:
         async with AsyncExitStack() as until_started, self._started_afterwards():
             if plan.pauses_pods:
                 await self._daemons.pause_pods()
                 await self._wait_for_pods(plan)
             if plan.needs_idle_node:  # Values from before Fabric Manager is back would look like faults.
                 await until_started.enter_async_context(self._cards.driver_closed())
-                self._require_no_new_job(plan, await self._holders.census())
+                self.require_no_new_job(plan, await self._holders.census())
             await self._daemons.stop(self._cards.deadline)
             if plan.stops != Stopped():
                 await self._require_released(plan)
-            if plan.method is Method.PCI:
-                for bus_id in plan.bus_ids:
-                    await self._reset_on_bus(bus_id)
-            else:
-                await self._reset_by_smi(plan.bus_ids, is_all=plan.method is Method.ALL)
+            yield
 
     async def _wait_for_return(self, plan: ResetPlan, before: Situation) -> None:
         await verify.require_answers(self._engine, self._cards, plan.bus_ids)
@@ -261,7 +279,7 @@ class Resets:
     async def _wait_for_pods(self, plan: ResetPlan) -> None:
         while True:
             census = await self._holders.census()
-            self._require_no_new_job(plan, census)
+            self.require_no_new_job(plan, census)
             pods = [name for name, by in census.daemons.items() if by is RunBy.POD]
             if not pods:
                 return
@@ -269,9 +287,9 @@ class Resets:
                 raise Refusal(Code.NO_ANSWER, f"the time is up, and the GPU Operator has not removed {pods[0]}")
             await asyncio.sleep(CENSUS_EVERY_S)
 
-    def _require_no_new_job(self, plan: ResetPlan, census: Census) -> None:
+    def require_no_new_job(self, plan: ResetPlan, census: Census) -> None:
         try:
-            self._require_no_jobs(plan, census, force=True)
+            self.require_no_jobs(plan, census, force=True)
         except Refusal:  # It names users and their programs, and anyone can read the journal.
             raise Refusal(Code.IN_USE, "a job has started meanwhile") from None
 
@@ -352,6 +370,12 @@ class Resets:
             self._node.amend(partial(_after_fabric_reset, False))
             return [str(refusal)]
         return []
+
+
+def with_plan(old: Definitions, plan: ResetPlan) -> Definitions:
+    """With what it stops, so that the next engine would start that again."""
+    new = _with_stopped(old, plan.stops)
+    return new.with_value(PODS_PAUSED, True) if plan.pauses_pods else new
 
 
 def _with_stopped(old: Definitions, more: Stopped) -> Definitions:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from hostengine.core.definitions import Definitions
 from hostengine.core.documents import Document, Table
+from hostengine.core.errors import Code
+from hostengine.workflows.stored import Workflow
 
 Membership = tuple[int, str]  # A group, and one of its members.
 
@@ -22,6 +24,40 @@ class Reset:
 
 
 @dataclass(frozen=True)
+class HandedOver:
+    """A card that was given to vfio-pci, until it is attached again: also by another program, or by a reboot."""
+
+    uuid: str | None
+    groups: tuple[int, ...]
+    functions: tuple[str, ...] = ()  # The bus ids of its other functions that went with it.
+    daemons: frozenset[str] = frozenset()  # These held it, and see it again only after a restart.
+    had_pods: bool = False  # Likewise the GPU Operator's.
+
+    @property
+    def memberships(self) -> list[Membership]:
+        return [(group, self.uuid) for group in self.groups if self.uuid]
+
+
+@dataclass(frozen=True)
+class Handover:
+    """A request to move a card to vfio-pci, or back."""
+
+    bus_id: str
+    to_guest: bool
+    wait_s: float  # For its holders.
+    timeout_s: float  # For the move, and again for undoing it.
+    force: bool
+    driver_before: str | None = None
+    functions: tuple[str, ...] = ()
+    failure: str = ""  # Why it is being undone.
+    refused_with: Code | None = None  # It ended before anything was changed.
+
+    @property
+    def title(self) -> str:
+        return f"the {'hand-over' if self.to_guest else 'taking back'} of {self.bus_id}"
+
+
+@dataclass(frozen=True)
 class Stopped:
     """What the engine has stopped, or is about to, and has yet to start again."""
 
@@ -36,6 +72,8 @@ STOPPED = Document[Stopped]("stopped_daemons", Stopped(), ends_with_boot=True)
 PODS_PAUSED = Document[bool]("paused_pods", False)  # The node's labels do that, and they outlast a reboot.
 FABRIC_LACKS_RESET = Document[bool]("fabric_lacks_reset", False, ends_with_boot=True)  # The owed one has failed.
 RESETS = Table[str, Reset]("reset", format_1_key="resets")  # By bus id.
+HANDED_OVER = Table[str, HandedOver]("handed_over")  # By bus id.
+HANDOVERS = Table[int, Workflow[Handover]]("handover", has_ids=True)
 # Each is put back when its member returns.
 AWAITED_MEMBERSHIPS = Document[frozenset[Membership]]("awaited_memberships", frozenset(), ends_with_boot=True)
 
@@ -46,4 +84,5 @@ def is_persistence_paused(definitions: Definitions, bus_id: str) -> bool:
 
 
 def is_resetting(definitions: Definitions, bus_id: str) -> bool:
-    return bus_id in definitions.rows(RESETS)
+    """Or is handed over, which the card returns from in the same way."""
+    return bus_id in definitions.rows(RESETS) or bus_id in definitions.rows(HANDED_OVER)

@@ -8,6 +8,7 @@ from hostengine.core.entity import GPU, Entity, State
 from hostengine.core.fields import Missing, Value
 from hostengine.core.node import Node
 from hostengine.core.plan import LiveWatch
+from hostengine.core.problems import counted_cards
 from hostengine.core.scans import FIRST_SCAN_S
 from hostengine.core.site import Expected, Wanted
 from hostengine.modules.health.stored import lacks_first_scan
@@ -93,7 +94,7 @@ class Expectations:
 
     def _of_cards(self, expected: Expected, now: float) -> Iterator[Incident]:
         """GPUs count as they do for --expect-gpus, which wins. One that does not answer has an incident for that."""
-        bound = {bus_id for bus_id, driver in self._node.host.cards.items() if driver in ("nvidia", "vfio-pci")}
+        bound = counted_cards(self._node.host, self._node.definitions)
         if len(bound) < expected.at_least and not self._node.expected_gpus:
             yield self._too_few(GPU, len(bound), expected.at_least, [], now)
         for bus_id in sorted(expected.named.keys() - bound):

@@ -1,5 +1,6 @@
 /* Makes Linux take each of QEMU's virtio-rng devices for an H100. No emulated device lets its ids be set, and this one
- * has PCIe, AER and a function-level reset. Its configuration space still has virtio's ids. */
+ * has PCIe, AER and a function-level reset. Its configuration space still has virtio's ids.
+ * An audio or USB function beside it becomes NVIDIA's too. */
 #include <linux/kprobes.h>
 #include <linux/module.h>
 #include <linux/pci.h>
@@ -9,6 +10,10 @@
 
 static void disguise(struct pci_dev *device)
 {
+	bool is_audio_or_usb = device->class == PCI_CLASS_MULTIMEDIA_HD_AUDIO << 8 || device->class == PCI_CLASS_SERIAL_USB_XHCI;
+
+	if (is_audio_or_usb && PCI_FUNC(device->devfn))
+		device->vendor = PCI_VENDOR_ID_NVIDIA;
 	if (device->vendor != PCI_VENDOR_ID_REDHAT_QUMRANET || device->device != VIRTIO_RNG)
 		return;
 	device->vendor = PCI_VENDOR_ID_NVIDIA;
