@@ -48,6 +48,7 @@ def refused(code, match=None):
 class Site:
     scheduler = None
     checks = None
+    least_gpus = 3  # That a start waits for.
 
     def __init__(self, folder, preset="workstation"):
         self.admin = rest(TokenCheck.RIGHT, address="127.0.0.1")
@@ -69,7 +70,7 @@ class Site:
         self.services = Services(self.engine, self.modules)
         self.assemble()
         self._running = asyncio.create_task(self.engine.run())
-        await self.until(lambda: self.node.supervisor.is_settled and len(self.node.members(0)) == 3)
+        await self.until(lambda: self.node.supervisor.is_settled and self.least_gpus <= len(self.node.members(0)) <= 3)
         await self.engine.started()
 
     def assemble(self):
@@ -77,7 +78,7 @@ class Site:
 
     async def restart_as_if_killed(self):
         """The next engine gets the files as they are now, and nothing that this one writes as it stops."""
-        copy = self.folder.with_name("copy")
+        copy = self.folder.with_name(f"{self.folder.name}-copy")
         await self.engine.stored()
         shutil.copytree(self.folder, copy, ignore=shutil.ignore_patterns("host"))
         await self._stop()

@@ -4,13 +4,14 @@ import asyncio
 
 from hostengine.core.errors import Code, Refusal
 from hostengine.core.host import sysfs_address
-from hostengine.export.findings import alert_causes
+from hostengine.export.findings import findings
 from hostengine.hotplug import iommu
 from hostengine.hotplug.write import driver_of, reserved_for
 from hostengine.modules.devices.cards import Cards
 from hostengine.modules.devices.stored import HANDED_OVER
 from hostengine.modules.health import node_report
 from hostengine.services.devices import HandoverOperation
+from hostengine.services.health import NewHealthWatch
 from hostengine.sim.machine import Machine
 from hostengine.sim.tree import DEVICES, Tree
 from hostengine.sim.vfio import SimulatedVfio
@@ -59,18 +60,18 @@ async def test_a_card_goes_with_its_functions_is_no_failure_and_returns_as_it_wa
     site.node.expected_gpus = 3
     is_as_before = await configured(site)
     group = max(site.node.definitions.groups)
-    await site.services.health.set_health_watch(site.admin, group, HEALTH)
+    await site.services.health.set_health_watch(site.admin, group, NewHealthWatch(systems=["all"]))
     seen = []
 
     def watch():
-        seen.extend([*site.node.problems, *alert_causes(site.node, site.modules.health)])
+        seen.extend([*site.node.problems, *findings(site.node, site.modules.health)])
 
     watching = asyncio.create_task(site.engine.until(watch, 100))
     for _ in range(2):
         assert (await hand_over(site))["driver"] == "vfio-pci"
     assert drivers(site, *others) == ["vfio-pci", "vfio-pci", "pcieport"]
     assert node_report(site.node, site.modules.health)["incidents"] == []
-    assert (await site.services.health.get_group_health(site.admin, group))["incidents"] == []
+    assert (await site.services.health.get_health(site.admin, group))["incidents"] == []
     with vfio.guest(CARD):
         with refused(Code.IN_USE, "virtual machine"):
             await take_back(site, wait_s=0)
@@ -136,6 +137,7 @@ async def test_a_failure_half_way_puts_everything_back(site, monkeypatch):
 async def test_the_next_engine_goes_on_from_each_write(site, monkeypatch):
     audio = SimulatedVfio(site.root).add_to_group(CARD, "audio")
     is_as_before = await configured(site)
+    site.least_gpus = 2
     finish = Cards.finish
     reached = asyncio.Event()
     done = set()
@@ -155,7 +157,7 @@ async def test_the_next_engine_goes_on_from_each_write(site, monkeypatch):
             await reached.wait()
             reached.clear()
             asking.cancel()
-            await site.restart_as_if_killed(gpus=2)
+            await site.restart_as_if_killed()
         await site.until(lambda: not under_way(site))
         assert drivers(site, CARD) == [driver]
     assert drivers(site, audio) == ["snd_hda_intel"]

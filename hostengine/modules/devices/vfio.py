@@ -110,15 +110,14 @@ class Vfio:
         return self._node.host.cards.get(handover.bus_id)
 
     async def _load_module(self) -> None:
-        is_loaded = partial(asyncio.to_thread, iommu.is_vfio_loaded, self._engine.root)
-        if await is_loaded():
+        if await asyncio.to_thread(iommu.is_vfio_loaded, self._engine.root):
             return
         advice = f"{VFIO} is not loaded, and the engine could not have it loaded: run `modprobe {VFIO}`"
         try:
             await self._tools.run(SYSTEMCTL, "start", LOAD_UNIT, deadline=time.monotonic() + QUESTION_S)
         except Refusal as refusal:
             raise Refusal(Code.NOT_SUPPORTED, f"{advice} ({refusal})") from None
-        if not await is_loaded():  # The unit ignores a failure.
+        if not await asyncio.to_thread(iommu.is_vfio_loaded, self._engine.root):  # The unit ignores a failure.
             raise Refusal(Code.NOT_SUPPORTED, advice)
 
     async def _require_no_guest(self, bus_id: str, force: bool) -> None:
