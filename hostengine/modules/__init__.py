@@ -82,7 +82,13 @@ class Modules:
         self.holders = Holders(node, host_root)
         self.diagnostics = Diagnostics(engine, examiner, self.holders.blind_spot, host_root, commands.worker)
         self.operations = Operations(
-            engine, self.holders, commands.sysfs_write, self.diagnostics.user_of, restorers, scheduler
+            engine,
+            self.holders,
+            commands.sysfs_write,
+            self.diagnostics.user_of,
+            self._is_reserved,
+            restorers,
+            scheduler,
         )
         self.resets = self.operations.resets
         resetter = Resetter(self.resets.obstacle, self._reset, self.operations.slots_in_reset)
@@ -122,6 +128,9 @@ class Modules:
 
     async def _reset(self, gpu: Entity, deadline_s: float) -> None:
         await self.resets.reset([gpu.key], deadline_s)
+
+    def _is_reserved(self, gpu: Gpu) -> bool:
+        return any(gpu.uuid in each.uuids for each in self.reservations.held.values())
 
     def _faults(self, gpu: Gpu, values: Mapping[int, Value]) -> list[str]:
         faults = [incident.named_message for incident in self.health.objections(gpu.entity, values, time.monotonic())]

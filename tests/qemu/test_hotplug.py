@@ -144,6 +144,8 @@ def test_the_module_unloads_only_while_the_engine_is_detached(guest):
 
 
 def test_a_reboot_ends_a_detach_and_a_fatal_pcie_error_and_an_empty_slot_is_remembered(guest):
+    # QEMU passes an error on only with SERR# enabled. Its firmware does that, but not for a card that was plugged in.
+    guest.run(rf"printf '\001' | dd of={device(1)}/config bs=1 seek=5 conv=notrunc")
     guest.monitor("human-monitor-command", **{"command-line": "pcie_aer_inject_error card1 MALF_TLP"})
     until(lambda: [(each["rule"], each["severity"]) for each in guest.incidents()], [("pcie_fatal_logged", "failure")])
     guest.run("dcgmi_py set --detach-driver; systemctl restart hostengine")

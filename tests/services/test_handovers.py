@@ -1,6 +1,7 @@
 """Handing a GPU to a virtual machine, and taking it back."""
 
 import asyncio
+from functools import partial
 
 from hostengine.core.errors import Code, Refusal
 from hostengine.core.host import sysfs_address
@@ -12,6 +13,7 @@ from hostengine.modules.devices.stored import HANDED_OVER
 from hostengine.modules.health import node_report
 from hostengine.services.devices import HandoverOperation
 from hostengine.services.health import NewHealthWatch
+from hostengine.services.topology import Selectors
 from hostengine.sim.machine import Machine
 from hostengine.sim.tree import DEVICES, Tree
 from hostengine.sim.vfio import SimulatedVfio
@@ -88,7 +90,7 @@ async def test_a_card_goes_with_its_functions_is_no_failure_and_returns_as_it_wa
 
 @on("l40s")
 async def test_while_it_waits_for_a_job_the_gpu_is_offered_to_nobody_and_the_wait_can_be_ended(site):
-    gpu = site.node.members(0)[0]
+    select = partial(site.services.topology.get_selection, site.admin, Selectors(count=3))
     with listed_job(site):
         with refused(Code.IN_USE, "train"):
             await hand_over(site, wait_s=0)
@@ -96,7 +98,8 @@ async def test_while_it_waits_for_a_job_the_gpu_is_offered_to_nobody_and_the_wai
             site.admin.connection.has_hung_up = False
             waiting = asyncio.create_task(hand_over(site))
             await site.until(lambda: under_way(site))
-            assert "virtual machine" in str(site.modules._faults(gpu, {}))
+            with refused(Code.TOO_FEW_GPUS, "virtual machine"):
+                await select()
             if ending == "job ends":
                 break
             if ending == "taken back":
@@ -104,7 +107,7 @@ async def test_while_it_waits_for_a_job_the_gpu_is_offered_to_nobody_and_the_wai
             site.admin.connection.has_hung_up = ending == "hung up"
             with refused(Code.OPERATION_FAILED, "cancelled"):
                 await waiting
-            assert "virtual machine" not in str(site.modules._faults(gpu, {}))
+            assert 0 in (await select())["gpus"]
     assert (await waiting)["driver"] == "vfio-pci"
 
 

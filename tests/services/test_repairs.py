@@ -13,6 +13,7 @@ from hostengine.modules.policy import notify
 from hostengine.modules.repair import context, publisher, repairs, waiting
 from hostengine.modules.repair.settings import Level
 from hostengine.schedulers.scheduler import DrainedBy
+from hostengine.services.devices import HandoverOperation
 from hostengine.services.health import NewAcknowledgement
 from hostengine.services.policies import NewPolicy
 from hostengine.store import StoreError
@@ -500,6 +501,15 @@ async def test_a_maintenance_puts_off_a_reboot_that_was_asked_for(site, is_drain
     await site.looks_again()
     assert not site.scheduler.wants_reboot
     await (site.modules.drains.release("maintenance") if is_drained else site.modules.latch.attach(0, stays))
+    await site.until(lambda: site.scheduler.wants_reboot)
+
+
+async def test_a_gpu_that_is_handed_over_puts_off_a_reboot(site):
+    await site.services.devices.hand_over(site.admin, "0", HandoverOperation())
+    site.machine.raise_xid(1, NEEDS_REBOOT)
+    await site.reaches("waiting", "virtual machines")
+    assert not site.scheduler.wants_reboot
+    await site.services.devices.take_back(site.admin, "0", HandoverOperation())
     await site.until(lambda: site.scheduler.wants_reboot)
 
 

@@ -37,6 +37,7 @@ class Operations(Module):
         holders: Holders,
         command: Sequence[str],
         user_of: Callable[[Gpu], str | None],
+        is_reserved: Callable[[Gpu], bool],
         restorers: Sequence[Restorer],
         scheduler: Scheduler | None,
     ) -> None:
@@ -48,7 +49,8 @@ class Operations(Module):
         self._retry_at = 0.0
         tools = Tools(engine.root, engine.state_writer.database.path.with_name("tools.lock"))
         self.resets = Resets(engine, self._cards, holders, tools, restorers, scheduler)
-        self.handovers = Handovers(engine, self._cards, Vfio(engine, self._cards, self.resets, tools, restorers))
+        vfio = Vfio(engine, self._cards, self.resets, tools, is_reserved, restorers)
+        self.handovers = Handovers(engine, self._cards, vfio)
 
     def on_event(self, notice: Notice, now: float) -> None:
         """Members rejoin before any module's `evaluate`, so that health never sees a group without them."""

@@ -25,7 +25,15 @@ from hostengine.modules.devices.holders import Holders
 from hostengine.modules.devices.memberships import end_reset
 from hostengine.modules.devices.plan import VGPU_GUEST, Method, ResetPlan, Situation, Switches, plan_reset, stops_of
 from hostengine.modules.devices.situation import VIRTUAL_MODE, find_switches, has_guests, observe
-from hostengine.modules.devices.stored import FABRIC_LACKS_RESET, PODS_PAUSED, RESETS, STOPPED, Reset, Stopped
+from hostengine.modules.devices.stored import (
+    FABRIC_LACKS_RESET,
+    HANDED_OVER,
+    PODS_PAUSED,
+    RESETS,
+    STOPPED,
+    Reset,
+    Stopped,
+)
 from hostengine.modules.devices.tools import NVIDIA_SMI, Tools
 from hostengine.schedulers.scheduler import Scheduler
 
@@ -65,6 +73,11 @@ class Resets:
     def under_way(self) -> str | None:
         """The operation on the GPUs or the daemons, as messages name it."""
         return self._cards.current
+
+    def has_handed_over(self) -> bool:
+        """A card is with a virtual machine that no scheduler knows of."""
+        cards = self._node.host.cards
+        return any(cards.get(bus_id) == "vfio-pci" for bus_id in self._node.definitions.rows(HANDED_OVER))
 
     async def plan(self, bus_ids: Collection[str], whole_node: bool = False) -> ResetPlan:
         """What a reset would take. This changes nothing, and does not look for jobs."""

@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from hostengine.core.definitions import Definitions
 from hostengine.core.errors import Code, Refusal
 from hostengine.core.host import parse_bus_id, sysfs_address
+from hostengine.core.inventory import Gpu
 from hostengine.core.node import Node
 from hostengine.core.restoring import RESTORE_S, Restorer
 from hostengine.engine import Engine
@@ -27,13 +28,20 @@ QUESTION_S = 30
 
 class Vfio:
     def __init__(
-        self, engine: Engine, cards: Cards, resets: Resets, tools: Tools, restorers: Sequence[Restorer]
+        self,
+        engine: Engine,
+        cards: Cards,
+        resets: Resets,
+        tools: Tools,
+        is_reserved: Callable[[Gpu], bool],
+        restorers: Sequence[Restorer],
     ) -> None:
         self._engine = engine
         self._node = engine.node
         self._cards = cards
         self._resets = resets
         self._tools = tools
+        self._is_reserved = is_reserved
         self._restorers = restorers
 
     async def prepare(self, wanted: Handover) -> tuple[str, ...]:
@@ -67,6 +75,9 @@ class Vfio:
                 raise _unseen(situation.census.blind_spot)
             plan = plan_hand_over(handover.bus_id, situation, self._node.is_fabric_shared)
             self._resets.require_no_jobs(plan, situation.census, handover.force)
+            gpu = self._cards.attached_in(handover.bus_id)
+            if gpu and self._is_reserved(gpu):
+                raise Refusal(Code.IN_USE, f"GPU {gpu.id} is reserved: `dcgmi_py holders` shows by whom")
 
     async def hand_over(self, handover: Handover) -> None:
         bus_id = handover.bus_id

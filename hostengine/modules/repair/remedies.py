@@ -80,10 +80,13 @@ async def reboot(context: Context, run: RepairRun) -> Next:
         return stopping(run, Progress.CANCELLED, RESUMED)
     if state.drained_by is DrainedBy.OTHER and Hindrance.OPERATOR not in run.data.approved:
         return stopping(run, Progress.CANCELLED, f"someone else has drained the node: {state.reason}")
-    if context.engine.node.definitions.is_driver_detached or drains.reasons.keys() - {OWNER}:
+    has_guest = context.peers.resets.has_handed_over()
+    if has_guest or context.engine.node.definitions.is_driver_detached or drains.reasons.keys() - {OWNER}:
         with drains.asking():  # kured may come hours after the request, in the middle of a driver's upgrade.
             await drains.scheduler.cancel_reboot()
         run.update(replace(run.data, is_reboot_asked=False))
+        if has_guest:
+            raise waiting(run, "the reboot is put off until the GPUs are taken back from their virtual machines")
         raise waiting(run, "the reboot is put off while a maintenance is under way, or the driver is detached")
     if not run.data.is_reboot_asked:
         if state.work or state.other_work:
