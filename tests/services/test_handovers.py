@@ -13,6 +13,7 @@ from hostengine.modules.devices.stored import HANDED_OVER
 from hostengine.modules.health import node_report
 from hostengine.services.devices import HandoverOperation
 from hostengine.services.health import NewHealthWatch
+from hostengine.services.reservations import NewReservation
 from hostengine.services.topology import Selectors
 from hostengine.sim.machine import Machine
 from hostengine.sim.tree import DEVICES, Tree
@@ -54,7 +55,7 @@ async def configured(site):
     return is_as_before
 
 
-@on("l40s")
+@on("h100-nvl")
 async def test_a_card_goes_with_its_functions_is_no_failure_and_returns_as_it_was(site):
     vfio = SimulatedVfio(site.root)
     others = [vfio.add_to_group(CARD, kind) for kind in ("audio", "usb", "bridge")]
@@ -101,6 +102,8 @@ async def test_while_it_waits_for_a_job_the_gpu_is_offered_to_nobody_and_the_wai
             with refused(Code.TOO_FEW_GPUS, "virtual machine"):
                 await select()
             if ending == "job ends":
+                with refused(Code.IN_USE, "goes on waiting: .*train"):
+                    await hand_over(site, wait_s=0)
                 break
             if ending == "taken back":
                 await take_back(site)
@@ -109,6 +112,16 @@ async def test_while_it_waits_for_a_job_the_gpu_is_offered_to_nobody_and_the_wai
                 await waiting
             assert 0 in (await select())["gpus"]
     assert (await waiting)["driver"] == "vfio-pci"
+
+
+@on("l40s")
+async def test_a_reservation_is_waited_for(site):
+    reservations = site.services.reservations
+    held = await reservations.reserve(site.admin, NewReservation(entities=["0"], hold_s=600))
+    with refused(Code.IN_USE, "reserved"):
+        await hand_over(site, wait_s=0)
+    await reservations.end_reservation(site.admin, held["id"])
+    assert (await hand_over(site, wait_s=0))["driver"] == "vfio-pci"
 
 
 @on("l40s")

@@ -47,16 +47,20 @@ class Handovers:
 
     async def perform(self, wanted: Handover, has_hung_up: Callable[[], Awaitable[bool]]) -> None:
         """Returns once it is done. A repeated request joins the one under way, and the opposite one ends its wait."""
+        asked = time.time()
         async with self._lock:
             workflow = self._joined(wanted) or await self._start(wanted)
         if not workflow:
             return
         number = workflow.id
+        has_joined = workflow.started < asked
         while not await self._engine.until(lambda: not self._runner.all[number].is_open, POLL_S):
             step = self._runner.all[number].step
             if step.name == StepName.UNDO and step.state is Progress.WAITING:
                 failure = self._runner.all[number].data.failure
                 raise Refusal(Code.OPERATION_FAILED, f"{failure}. It is undone later: {step.note}")
+            if has_joined and step.name == StepName.WAIT and time.time() > asked + wanted.wait_s:
+                raise Refusal(Code.IN_USE, f"{wanted.title} goes on waiting: {step.details or step.note}")
             if await has_hung_up() and not self._engine.is_stopping:
                 self._cancel_if_waiting(number, "a client that waited for it has left")
         ended = self._runner.all[number]

@@ -254,9 +254,9 @@ class Resets:
     # The steps.
 
     @asynccontextmanager
-    async def daemons_stopped(self, plan: ResetPlan) -> AsyncIterator[None]:
+    async def daemons_stopped(self, plan: ResetPlan, has_links: bool) -> AsyncIterator[None]:
         """For a change of driver. Store the plan first, with `with_plan`."""
-        async with verify.health_held(self._engine, plan.needs_idle_node), self._released(plan):
+        async with verify.health_held(self._engine, has_links or plan.needs_idle_node), self._released(plan):
             yield
 
     async def _carry_out(self, plan: ResetPlan) -> None:

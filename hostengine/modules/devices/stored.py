@@ -32,6 +32,7 @@ class HandedOver:
     functions: tuple[str, ...] = ()  # The bus ids of its other functions that went with it.
     daemons: frozenset[str] = frozenset()  # These held it, and see it again only after a restart.
     had_pods: bool = False  # Likewise the GPU Operator's.
+    links_up: int = 0
 
     @property
     def memberships(self) -> list[Membership]:

@@ -15,9 +15,10 @@ from hostengine.core.restoring import RESTORE_S, Restorer
 from hostengine.engine import Engine
 from hostengine.hotplug import iommu
 from hostengine.hotplug.write import GROUP_IS_OPEN, VFIO
+from hostengine.modules.devices import verify
 from hostengine.modules.devices.cards import Cards
 from hostengine.modules.devices.memberships import end_absence
-from hostengine.modules.devices.plan import ResetPlan, plan_hand_over, plan_take_back
+from hostengine.modules.devices.plan import Card, ResetPlan, plan_hand_over, plan_take_back
 from hostengine.modules.devices.resets import Resets, with_plan
 from hostengine.modules.devices.stored import HANDED_OVER, HandedOver, Handover
 from hostengine.modules.devices.tools import SYSTEMCTL, Tools
@@ -67,8 +68,7 @@ class Vfio:
         if self._cards.is_busy(handover.bus_id):
             raise Refusal(Code.IN_USE, f"the kernel is still busy with {handover.bus_id}")
         if not handover.to_guest:
-            for bus_id in (handover.bus_id, *handover.functions):
-                await self._require_no_guest(bus_id, handover.force)
+            await self._require_no_guests(handover)
         elif self._driver(handover) == "nvidia":
             situation = await self._resets.observe()
             if situation.census.blind_spot and not handover.force:
@@ -85,21 +85,17 @@ class Vfio:
         plan = plan_hand_over(bus_id, situation, self._node.is_fabric_shared)
         self._resets.require_no_new_job(plan, situation.census)
         await self._resets.require_systemd(plan)
-        await self._engine.change(partial(self._before_hand_over, handover, plan))
-        async with self._resets.daemons_stopped(plan):
+        links_up = situation.cards.get(bus_id, Card()).links_up
+        await self._engine.change(partial(self._before_hand_over, handover, plan, links_up))
+        async with self._resets.daemons_stopped(plan, has_links=links_up > 0):
             if self._driver(handover) == "nvidia":
                 await self._cards.unbind(bus_id)
             await self._to_vfio(handover)
 
     async def take_back(self, handover: Handover) -> None:
-        away = self._node.definitions.rows(HANDED_OVER).get(handover.bus_id) or HandedOver(None, ())
-        plan = plan_take_back(handover.bus_id, away, await self._resets.observe())
+        plan = await self._plan_return(handover)
         await self._engine.change(lambda node: with_plan(node.definitions, plan))
-        async with self._resets.daemons_stopped(plan):
-            await self._from_vfio(handover.bus_id, *handover.functions)
-            await self._probe(handover.functions)
-            await self._cards.bind(handover.bus_id)
-        await self._put_back(handover.bus_id)
+        await self._return(handover, plan)
 
     async def undo(self, handover: Handover) -> None:
         await self._engine.rescan()
@@ -113,9 +109,28 @@ class Vfio:
             await self._from_vfio(handover.bus_id, *handover.functions)
             await self._probe(handover.functions)
         elif self._driver(handover) != "nvidia":
-            await self.take_back(handover)
+            plan = await self._plan_return(handover)
+            self._node.amend(lambda old: with_plan(old, plan))  # A full disk must not leave the card without a driver.
+            await self._return(handover, plan)
         else:  # The card leaves its driver first, so nothing has moved.
             await self._put_back(handover.bus_id)
+
+    async def _plan_return(self, handover: Handover) -> ResetPlan:
+        await self._require_no_guests(handover)  # One may have started while no engine ran.
+        return plan_take_back(handover.bus_id, self._away(handover), await self._resets.observe())
+
+    async def _return(self, handover: Handover, plan: ResetPlan) -> None:
+        links_up = self._away(handover).links_up
+        async with self._resets.daemons_stopped(plan, has_links=links_up > 0):
+            await self._from_vfio(handover.bus_id, *handover.functions)
+            await self._probe(handover.functions)
+            await self._cards.bind(handover.bus_id)
+            await verify.wait_for_links(self._engine, self._cards, {handover.bus_id: links_up})
+        await self._put_back(handover.bus_id)
+
+    def _away(self, handover: Handover) -> HandedOver:
+        """Nothing is known of a card that another program has handed over."""
+        return self._node.definitions.rows(HANDED_OVER).get(handover.bus_id) or HandedOver(None, ())
 
     def _driver(self, handover: Handover) -> str | None:
         return self._node.host.cards.get(handover.bus_id)
@@ -131,6 +146,10 @@ class Vfio:
         if not await asyncio.to_thread(iommu.is_vfio_loaded, self._engine.root):  # The unit ignores a failure.
             raise Refusal(Code.NOT_SUPPORTED, advice)
 
+    async def _require_no_guests(self, handover: Handover) -> None:
+        for bus_id in (handover.bus_id, *handover.functions):  # With ACS, each has a group of its own.
+            await self._require_no_guest(bus_id, handover.force)
+
     async def _require_no_guest(self, bus_id: str, force: bool) -> None:
         check = self._cards.start("check-group", bus_id)
         if not await self._engine.until(lambda: check.poll() is not None, QUESTION_S):
@@ -141,7 +160,7 @@ class Vfio:
         if check.returncode and not force:
             raise _unseen(reason)
 
-    def _before_hand_over(self, handover: Handover, plan: ResetPlan, node: Node) -> Definitions:
+    def _before_hand_over(self, handover: Handover, plan: ResetPlan, links_up: int, node: Node) -> Definitions:
         bus_id = handover.bus_id
         new = with_plan(node.definitions, plan)
         uuid = node.occupant(bus_id)
@@ -152,6 +171,7 @@ class Vfio:
             functions=tuple(sorted({*away.functions, *handover.functions})),
             daemons=away.daemons | plan.stops.services,
             had_pods=away.had_pods or plan.pauses_pods,
+            links_up=max(away.links_up, links_up),
         )
         new = new.with_row(HANDED_OVER, bus_id, away)
         for restorer in self._restorers:
