@@ -120,7 +120,11 @@ class Modules:
     def _ledger_peers(self) -> ledger.Peers:
         tenants = self.tenants
         return ledger.Peers(
-            tenants.on, tenants.occupants, self.diagnostics.user_of, lambda: tenants.settings.names_on_metrics
+            tenants.on,
+            tenants.occupants,
+            tenants.state_of,
+            self.diagnostics.user_of,
+            lambda: tenants.settings.names_on_metrics,
         )
 
     async def _start_diagnostic(self, level: int, gpus: list[str]) -> types.Diagnostic:

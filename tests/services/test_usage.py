@@ -1,4 +1,5 @@
 import os
+import re
 import time
 
 import pytest
@@ -10,6 +11,7 @@ from hostengine.export import usage_metrics
 from hostengine.modules.ledger import module, readings
 from tests.services.site import REMOTE, USER, refused, rest
 
+NAMED_USER = re.compile(r'by="user",key="[^(]')
 POD = Tenant(container="main", pod="train", namespace="ml")
 
 
@@ -17,6 +19,7 @@ POD = Tenant(container="main", pod="train", namespace="ml")
 def _charge_each_second(monkeypatch):
     monkeypatch.setattr(module, "INTERVAL_S", 0.2)
     monkeypatch.setattr(module, "SETTLE_S", 0)
+    monkeypatch.setattr(module, "STEADY_S", 2.5)
 
 
 async def usage(site, caller=None, by="user"):
@@ -47,13 +50,13 @@ async def test_an_allocation_is_charged_and_named_only_to_those_who_may_see_it(s
         assert "7" not in await usage(site, stranger, "job")
         assert "ml" not in await usage(site, stranger, "namespace")
     assert 'by="namespace",key="ml"' in page(site)
-    assert f'key="{USER}"' not in page(site)
+    assert not NAMED_USER.search(page(site))
 
     tenants = site.modules.tenants
     tenants.settings = tenants.settings._replace(names_for_local_users=True, names_on_metrics=True)
     assert "7" in await usage(site, rest(uid=USER + 1), "job")
     assert "7" not in await usage(site, rest(address=REMOTE), "job")
-    await charged(site, "user", str(USER))
+    await site.until(lambda: NAMED_USER.search(page(site)))
     with refused(Code.INVALID, "since must be before until"):
         await site.services.usage.get_usage(site.admin, "user", 2, 1)
     with refused(Code.INVALID, "Unix seconds"):
@@ -62,16 +65,16 @@ async def test_an_allocation_is_charged_and_named_only_to_those_who_may_see_it(s
 
 async def test_a_kill_leaves_a_gap_and_the_whole_is_the_cards_time(site):
     await site.until(lambda: len(site.modules.ledger._marks) == 3)
-    began = site.modules.ledger._charged_at
+    began = site.modules.ledger._looked_at
     site.modules.tenants.allocators.append(lambda entity: [Allocation(Tenant(uid=USER, job="7"))])
     before = await usage(site)
     await charged(site, "job", "7")
     await site.modules.ledger.save()
-    saved_at = site.modules.ledger._charged_at
-    await site.until(lambda: site.modules.ledger._charged_at > saved_at)
+    saved_at = site.modules.ledger._looked_at
+    await site.until(lambda: site.modules.ledger._looked_at > saved_at)
     await site.restart_as_if_killed()
     await charged(site, "user", "(gap)")
-    elapsed_s = site.modules.ledger._charged_at - began
+    elapsed_s = site.modules.ledger._looked_at - began
     after = await usage(site, by="job")
     assert 0 < after["7"]["gpu_seconds"] <= 3 * (saved_at - began) + 0.01
     assert after["(gap: engine_down)"]["busy_seconds"] is None
@@ -90,3 +93,18 @@ async def test_daemons_hold_nothing_and_diagnostics_and_unseen_processes_have_ro
     assert users(daemon) == {}
     assert users(daemon, is_tested=True) == {"(system)": 90}
     assert users(daemon, unseen, Occupant(POD, gpu.entity)) == {"(unknown)": 1, "(none)": 0}
+
+
+async def test_time_that_waits_to_be_split_goes_to_those_who_held_the_card_then(site, monkeypatch):
+    monkeypatch.setattr(module, "STEADY_S", 14)
+    ledger = site.modules.ledger
+    holder = ["early"]
+    await site.until(lambda: len(ledger._marks) == 3)
+    began = ledger._looked_at
+    site.modules.tenants.allocators.append(lambda entity: [Allocation(Tenant(job=holder[0]))])
+    await site.until(lambda: ledger._looked_at > began + 2.5)
+    changed = ledger._looked_at
+    holder[0] = "late"
+    await charged(site, "job", "late")
+    rows = await usage(site, by="job")
+    assert rows["early"]["gpu_seconds"] == pytest.approx(3 * (changed - began), abs=0.01)

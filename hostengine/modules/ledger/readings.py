@@ -11,6 +11,7 @@ from hostengine.core.instances import Instance
 from hostengine.core.inventory import Gpu
 from hostengine.core.node import Node
 from hostengine.core.plan import LiveWatch
+from hostengine.core.records import PROCESSES
 from hostengine.core.tenant import Occupant, Tenant
 from hostengine.modules.ledger.accounts import NO_UID, SYSTEM, UNKNOWN, Account, nobody, stored_name
 from hostengine.modules.ledger.meter import INTERVAL_S, Reading
@@ -30,6 +31,12 @@ def watches(node: Node) -> Iterator[LiveWatch]:
     divided = tuple(gpu.entity for gpu, layout in node.instances.layouts.items() if layout.slices)
     if divided:
         yield LiveWatch((INSTANCE_ACTIVITY,), INTERVAL_S, entities=divided)
+
+
+def facts(node: Node, gpu: Gpu, now: float) -> object:
+    """While these and the tenants stay the same, a reading differs only in its figures."""
+    is_listed = not isinstance(node.record(gpu.entity, PROCESSES, now), Missing)
+    return gpu.state, gpu.binding, node.instances.layouts.get(gpu), is_listed
 
 
 def unseen(gpu: Gpu | None) -> Reading:

@@ -61,6 +61,10 @@ class Tenants(Module):
             found += matching.occupants(entity, own, known, self._allocations(entity))
         return found
 
+    def state_of(self, gpu: Entity) -> object:
+        """Cheap to compare, and different whenever someone has come or gone."""
+        return self._noted_from.get(gpu)
+
     async def catch_up(self) -> None:
         """Wait, briefly, for the names of the processes that were listed last."""
         with self._node.parts.running(self.part):
