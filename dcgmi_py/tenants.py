@@ -35,7 +35,7 @@ def named_in(document: Event | Incident | IdleGpu) -> str:
 
 
 def describe_idle(idle: IdleGpu) -> str:
-    holders = named_in(idle) or "a process out of the engine's sight"
+    holders = named_in(idle) or "someone unknown"
     return f"GPU {idle['gpu']} has been idle for {_duration(idle['idle_s'])}, held by {holders}"
 
 

@@ -75,7 +75,7 @@ def draw(feeds: Feeds, width: int, height: int | None = None, is_ascii: bool = F
 
 
 def _arrange(table: list[Text], panels: list[Panel], room: int | None) -> list[Text]:
-    """The GPUs come first. The longest panels are cut until all fit, and each says how many lines it has lost."""
+    """The GPUs come first. Then the events, which are last, and the longest panels are cut until all fit."""
     counts = [len(panel.lines) for panel in panels]
     if room is not None:
         room = max(room - len(panels), 2)
@@ -83,7 +83,7 @@ def _arrange(table: list[Text], panels: list[Panel], room: int | None) -> list[T
             table = [*table[: room - 1], Text(f"{len(table) - room + 1} more GPUs do not fit", "yellow")]
         while len(table) + sum(counts) > room:
             _, last_of_the_longest = max((count, number) for number, count in enumerate(counts))
-            counts[last_of_the_longest] -= 1
+            counts[-1 if counts[-1] > 1 else last_of_the_longest] -= 1
     lines = list(table)
     for (title, found, remark), count in zip(panels, counts, strict=True):
         remarks = [f"{len(found) - count} more not shown" if count < len(found) else "", remark]

@@ -1,9 +1,13 @@
 """Who uses a GPU."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from hostengine.core.entity import Entity
 from hostengine.core.records import NvmlProcess
+
+NAMED = 16  # In one event or incident.
 
 
 class Tenant(NamedTuple):
@@ -40,3 +44,15 @@ class Occupant(NamedTuple):
     entity: Entity  # The GPU, or its GPU instance.
     process: NvmlProcess | None = None
     is_system: bool = False  # One of the driver's daemons, or a diagnostic of the engine's own.
+
+
+def to_name(tenants: Iterable[Tenant]) -> tuple[Tenant, ...]:
+    """Each once. Where they are too many, one user's programs do not push out another's."""
+    counts = Counter[Tenant]()
+    ranks = {}
+    for tenant in dict.fromkeys(tenants):
+        if tenant != UNKNOWN:
+            owner = tenant._replace(program=None)
+            ranks[tenant] = counts[owner]
+            counts[owner] += 1
+    return tuple(sorted(ranks, key=ranks.__getitem__)[:NAMED])

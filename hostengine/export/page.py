@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hostengine.core.entity import GPU, Entity
+from hostengine.core.entity import GPU
 from hostengine.core.module import Module
 from hostengine.core.notices import Notice
 from hostengine.core.plan import LiveWatch
@@ -102,9 +102,6 @@ class Page(Module):
         yield LiveWatch(of_others, max(self._settings.interval_s, OTHERS_INTERVAL_S))
         if self._pods.shares_gpus:
             yield LiveWatch((PROCESSES.id,), self._settings.interval_s)
-
-    def jobs_on(self, gpu: Entity) -> Iterator[str]:
-        return filter(None, self._jobs.of(gpu))
 
     def evaluate(self, now: float) -> None:
         if self._jobs.sources:

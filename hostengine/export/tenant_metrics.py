@@ -28,7 +28,7 @@ def gpu_held_idle_seconds(scrape: Scrape) -> Rows:
             yield *of_gpu(scrape.node.gpu_of(idle.gpu)), *labels, round(scrape.now - since)
 
 
-@METRICS.add("1 for each tenant that was on the GPU when an open incident began.", "pci_bus_id", "entity", *TENANT)
+@METRICS.add("1 for each tenant that was on the GPU when an open incident arose.", "pci_bus_id", "entity", *TENANT)
 def affected_tenant(scrape: Scrape) -> Rows:
     """The alerts' descriptions name these. Users, programs and plain containers need `--names-on-metrics`."""
     health = scrape.modules.health

@@ -24,9 +24,12 @@ def hide_tenants(caller: Caller, document: Naming, settings: TenantSettings) -> 
 def hide_in_event(caller: Caller, event: types.Event, settings: TenantSettings) -> types.Event:
     event = hide_tenants(caller, event, settings)
     data = event["data"]
-    if may_see_names(caller, data.get("uid"), settings):
+    names_a_process = event["kind"] == "xid" or "uid" in data  # An action's `program` is the site's own.
+    if not names_a_process or may_see_names(caller, data.get("uid"), settings):
         return event
     hidden = [key for key in Tenant._fields if key in data]
     if event["kind"] == "xid" and "name=" in str(data.get("line")):  # The kernel's line names the program.
         hidden.append("line")
-    return event | {"data": data | dict.fromkeys(hidden)} if hidden else event
+    shown = event.copy()
+    shown["data"] = data | dict.fromkeys(hidden)
+    return shown

@@ -1,5 +1,6 @@
 """Who is on a GPU, who was at a fault, and who may know."""
 
+import asyncio
 import json
 import os
 import pwd
@@ -75,6 +76,7 @@ async def events(site, kind, caller=None):
 
 async def all_answers(site, caller):
     services = site.services
+    await site.engine.stored()
     stream = await services.events.stream_events(caller, 0)
     answers = [
         await anext(stream),
@@ -98,7 +100,19 @@ async def test_a_fault_names_the_tenant_that_it_has_killed_and_not_the_next_also
     await site.restart_as_if_killed()
     assert programs(await incident(site, "xid")) == ["train"]
     for kind in ("xid", "health_incident"):
-        assert [programs(each) for each in await events(site, kind)] == [["train"]]
+        assert {tuple(programs(each)) for each in await events(site, kind)} == {("train",)}
+
+
+async def test_an_incident_that_strikes_again_names_the_new_tenant_too(site):
+    await run(site)
+    site.machine.raise_xid(1, 48)
+    await incident(site, "xid")
+    await end(site)
+    await run(site, program="next", started=2)
+    site.machine.raise_xid(1, 48)
+    health = site.modules.health
+    await site.until(lambda: any(each.xid and len(health.affected.of(each)) == 2 for each in health.incidents.values()))
+    assert programs(await incident(site, "xid")) == ["train", "next"]
 
 
 async def test_a_lost_gpu_names_its_tenant_and_another_gpus_fault_does_not(site):
@@ -119,9 +133,12 @@ async def test_a_lost_gpu_names_its_tenant_and_another_gpus_fault_does_not(site)
 
 async def test_a_card_that_has_left_the_bus_names_its_tenant(site):
     await run(site)
-    site.machine.remove(1, 5)
+    await asyncio.to_thread(site.machine.remove, 1, 30)
     await site.until(lambda: site.modules.health.incidents)
     assert [programs(each) for each in await events(site, "gpu_detached")] == [["train"]]
+    assert [programs(each) for each in await site.services.health.list_incidents(site.admin)] == [["train"]]
+    site.least_gpus = 2
+    await site.restart_as_if_killed()
     assert [programs(each) for each in await site.services.health.list_incidents(site.admin)] == [["train"]]
 
 

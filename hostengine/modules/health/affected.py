@@ -1,10 +1,10 @@
-"""Who was on the GPU when each incident began. It is stored, since they may be gone long before the incident is."""
+"""Who was on the GPU when each incident began or got worse. It is stored, since they may be gone long before it is."""
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 from hostengine.core.entity import GPU, Entity
 from hostengine.core.node import Node
-from hostengine.core.tenant import Tenant
+from hostengine.core.tenant import Tenant, to_name
 from hostengine.modules.health.documents import AFFECTED
 from hostengine.rules import Incident, IncidentKey
 from hostengine.rules.causes import is_needed_by
@@ -33,12 +33,12 @@ class Affected:
             began = now if incident.since is None else incident.since - self._node.clock_offset
             if before is None and key not in rows:
                 found = self._tenants_at(list(self._gpus_of(incident)), began, incident.xid is not None)
-            elif before and before.severity != incident.severity:
-                found = self._tenants_at(list(self._gpus_of(incident)), now, False)
+            elif before and before.extent != incident.extent:
+                found = self._tenants_at(list(self._gpus_of(incident)), now, incident.xid is not None)
             else:
                 found = ()
             if found:
-                rows[key] = found
+                rows[key] = to_name([*rows.get(key, ()), *found])
             if key in rows or now - began > SETTLE_S:
                 settled[key] = incident
         self._settled = settled

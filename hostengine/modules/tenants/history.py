@@ -1,16 +1,14 @@
 """Who has been on each GPU lately, since a fault often ends a process before the engine hears of it."""
 
-from collections import Counter
 from collections.abc import Iterable
 from math import inf
 from typing import NamedTuple
 
 from hostengine.core.entity import Entity
-from hostengine.core.tenant import UNKNOWN, Tenant
+from hostengine.core.tenant import Tenant
 
 KEEP_S = 120
 LIMIT = 256  # Of those that have left one GPU.
-NAMED = 16  # In one event or incident.
 
 
 class Presence(NamedTuple):
@@ -43,15 +41,3 @@ class History:
         stays += self._ended.get(gpu, ())
         found = (stay.presence for stay in stays if stay.arrived <= end and stay.left >= start)
         return [each.tenant for each in found if instance is None or each.instance in (None, instance)]
-
-
-def to_name(tenants: Iterable[Tenant]) -> tuple[Tenant, ...]:
-    """Each once. Where they are too many, one user's programs do not push out another's."""
-    counts = Counter[Tenant]()
-    ranks = {}
-    for tenant in dict.fromkeys(tenants):
-        if tenant != UNKNOWN:
-            owner = tenant._replace(program=None)
-            ranks[tenant] = counts[owner]
-            counts[owner] += 1
-    return tuple(sorted(ranks, key=ranks.__getitem__)[:NAMED])

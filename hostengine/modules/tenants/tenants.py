@@ -10,11 +10,11 @@ from hostengine.core.module import Module
 from hostengine.core.notices import Notice
 from hostengine.core.plan import LiveWatch
 from hostengine.core.records import PROCESSES, NvmlProcess
-from hostengine.core.tenant import Allocation, Occupant, Tenant
+from hostengine.core.tenant import Allocation, Occupant, Tenant, to_name
 from hostengine.engine import Engine
 from hostengine.hotplug.users import printable
 from hostengine.modules.tenants import matching
-from hostengine.modules.tenants.history import History, Presence, to_name
+from hostengine.modules.tenants.history import History, Presence
 from hostengine.modules.tenants.idle import LOADS, IdleGpu, Idleness
 from hostengine.modules.tenants.lookups import Lookups
 from hostengine.modules.tenants.settings import TenantSettings
@@ -97,6 +97,9 @@ class Tenants(Module):
         yield WATCH
         if self._idleness.holders:
             yield LiveWatch(LOADS, SAMPLE_S, entities=tuple(self._idleness.holders))
+
+    def jobs_on(self, gpu: Entity) -> Iterator[str]:
+        return (each.tenant.job for each in self._allocations(gpu) if each.tenant.job)
 
     def affected_by(self, notice: Notice, now: float) -> tuple[Tenant, ...]:
         data = notice.data
