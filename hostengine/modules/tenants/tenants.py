@@ -19,7 +19,7 @@ from hostengine.modules.tenants.idle import LOADS, IdleGpu, Idleness
 from hostengine.modules.tenants.lookups import Lookups
 from hostengine.modules.tenants.settings import TenantSettings
 
-SAMPLE_S = 2  # As the basic watch, so that it wakes nothing.
+SAMPLE_S = 4  # As the ledger samples the same, so that an idle engine reads no more.
 WATCH = LiveWatch((PROCESSES.id,), SAMPLE_S)
 NAMES_S = 1.5  # How long an answer waits for the names of new processes.
 # How long before a fault a tenant may have left. The kernel logs one at once, and a rule finds one in its next round.
