@@ -21,8 +21,11 @@ POLL_S = 0.5
 
 def this_process() -> dict[str, object]:
     """The `process` of a request. The reservation lasts until this one has ended, and all that inherit its memfd."""
+    import ctypes  # A Python that is built for an old libc, as conda's is, lacks `os.memfd_create`.
+
     key = os.urandom(16).hex()
-    os.memfd_create(RESERVATION_MEMFD + key, 0)
+    if ctypes.CDLL(None, use_errno=True).memfd_create((RESERVATION_MEMFD + key).encode(), 0) < 0:
+        raise Failure(Exit.GENERIC_ERROR, f"cannot open a reservation's memfd: {os.strerror(ctypes.get_errno())}")
     started = int(read_text("/proc/self/stat").rpartition(")")[2].split()[19])
     return {"pid": os.getpid(), "started": started, "key": key}
 

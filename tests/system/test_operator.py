@@ -104,5 +104,7 @@ def test_a_selection_can_be_held_and_a_wait_can_be_limited(engine):
         late = cli("run", "--wait", 1, "--optional", "--", "sh", "-c", 'echo "<$CUDA_VISIBLE_DEVICES>"')
         assert (late.stdout, "place 1" in late.stderr, "time to wait is over" in late.stderr) == ("<>\n", True, True)
         assert cli("select", "--wait", "--min-free-memory", "1.5G").stdout.startswith("GPU 0")
+    nested = cli("run", "--", *engine.cli_command("run", "--wait", "--", "true"), exits=225)
+    assert "a command that this runs under" in nested.stderr
     assert "not a size" in cli("select", "--min-free-memory", 20, exits=1).stderr
     assert engine.cli("reservations", "--end", 1).stdout.count("reserved by") == 1

@@ -20,6 +20,7 @@ LISTINGS = 3  # A daemon forks twice as it starts, and can slip between a listin
 
 class Status(NamedTuple):
     program: str
+    parent: int
     started: int
 
 
@@ -50,6 +51,15 @@ def follow(process: Process) -> Seen | None:
     return None
 
 
+def lineage(pid: int) -> set[int]:
+    """The pid and those of its ancestors."""
+    pids = set()
+    while pid not in pids and (status := _status(pid)):
+        pids.add(pid)
+        pid = status.parent
+    return pids
+
+
 def _holders(key: str, started_from: int) -> Iterator[tuple[int, Status]]:
     tried: set[int] = set()
     for _ in range(LISTINGS):
@@ -70,7 +80,7 @@ def _status(pid: int) -> Status | None:
     # A process whose first thread has ended looks like a zombie, though its other threads go on.
     if not fields or (fields[0] in "ZX" and int(fields[17]) <= 1):
         return None
-    return Status(printable(head.partition("(")[2]), int(fields[19]))
+    return Status(printable(head.partition("(")[2]), int(fields[1]), int(fields[19]))
 
 
 def _uid(pid: int) -> int:

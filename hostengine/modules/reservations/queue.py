@@ -25,6 +25,7 @@ class Delay(NamedTuple):
     """Why a request gets no GPUs now."""
 
     refusal: Refusal
+    wanted: int
     awaited: frozenset[str] = frozenset()  # The UUIDs that it could use.
     is_stuck: bool = False  # They are too few, as the rest are out of service.
     is_hopeless: bool = False
@@ -52,11 +53,20 @@ async def serve(
         if own + verdict.wanted > quota.gpus:
             message = f"a user may have {quota.gpus} GPUs reserved at a time: you have {own}, and want {verdict.wanted}"
             is_hopeless = verdict.wanted > quota.gpus or _is_hopeless(verdict)
-            return Delay(Refusal(Code.TOO_FEW_GPUS, message), is_hopeless=is_hopeless)
+            return Delay(Refusal(Code.TOO_FEW_GPUS, message), verdict.wanted, is_hopeless=is_hopeless)
     if verdict.is_met:
         return tuple(str(gpu.uuid) for gpu in await chooser.pick(request.wish, claims, verdict))
     usable = frozenset(str(gpu.uuid) for gpu in verdict.fit_but_for(Obstacle.TAKEN))
-    return Delay(chooser.too_few(verdict), usable, 0 < len(usable) < verdict.wanted, _is_hopeless(verdict))
+    is_stuck = 0 < len(usable) < verdict.wanted
+    return Delay(chooser.too_few(verdict), verdict.wanted, usable, is_stuck, _is_hopeless(verdict))
+
+
+def waits_for_itself(request: Reservation, delay: Delay, held: Iterable[Reservation], lineage: Collection[int]) -> bool:
+    """Whether it needs a GPU of a command that it runs under. `lineage` has its pid and those of its ancestors."""
+    above = [each for each in held if each.process and each.process.pid in lineage]
+    own = claims_of(above, (), request.is_shared).reserved
+    others = delay.awaited.difference(own)
+    return len(others) < delay.wanted <= len(delay.awaited)
 
 
 def granted(request: Reservation, uuids: tuple[str, ...], quota: Quota, now: float) -> Reservation:

@@ -92,6 +92,9 @@ class Reservations(Module):
         longest_s = self.quota.seconds
         if request.has_quota and longest_s and (request.hold_s or 0) > longest_s:
             raise Refusal(Code.LIMIT, f"a user may hold GPUs for {longest_s} s at most")
+        lineage: set[int] = set()
+        if request.process and request.deadline:
+            lineage = await _read(self._identifier, partial(processes.lineage, request.process.pid))
         await self.drop_ended()
         chooser = await self._take_survey(read, self._node.inventory.attached)
         async with self._choosing:
@@ -105,8 +108,10 @@ class Reservations(Module):
                 raise answer.refusal
             elif answer.is_hopeless and self._node.inventory.attached:
                 raise Refusal(Code.TOO_FEW_GPUS, f"waiting would not help: {answer.refusal}")
+            elif queue.waits_for_itself(request, answer, self.held.values(), lineage):
+                raise Refusal(Code.TOO_FEW_GPUS, "waiting would not help: a command that this runs under has the GPUs")
             else:
-                self._stuck_until[number] = 0
+                self._stuck_until[number] = 0  # If it is stuck from the start, it has nothing to lose.
                 self._delays[number] = self._unless_long_stuck(number, answer)
             self._store(number, request)
         return number
@@ -137,12 +142,17 @@ class Reservations(Module):
 
     def views(self, may_see: Callable[[int | None], bool]) -> list[types.Reservation]:
         """`may_see` says whether the names of the user with this uid are shown."""
-        rows = self._node.definitions.rows(RESERVATIONS)
-        return [self.view(number, may_see) for number in sorted(rows)]
+        places = self._places()
+        return [self._view(number, places, may_see) for number in sorted(self._node.definitions.rows(RESERVATIONS))]
 
     def view(self, number: int, may_see: Callable[[int | None], bool]) -> types.Reservation:
+        return self._view(number, self._places(), may_see)
+
+    def _places(self) -> dict[int, int]:
+        return {number: place for place, number in enumerate(self.waiting, 1)}
+
+    def _view(self, number: int, places: dict[int, int], may_see: Callable[[int | None], bool]) -> types.Reservation:
         each = self.get(number)
-        rows = self._node.definitions.rows(RESERVATIONS)
         ids = {gpu.uuid: gpu.id for gpu in self._node.inventory.gpus.values()}
         delay = None if each.uuids else self._delays.get(number)
         is_shown = may_see(each.uid)
@@ -151,9 +161,9 @@ class Reservations(Module):
             state="held" if each.uuids else "waiting",
             gpus=[ids[uuid] for uuid in each.uuids if uuid in ids],
             uuids=list(each.uuids),
-            count=len(each.uuids) or each.wish.count,
+            count=len(each.uuids) or (delay.wanted if delay else each.wish.count),
             shared=each.is_shared,
-            place=None if each.uuids else sum(other <= number and not row.uuids for other, row in rows.items()),
+            place=places.get(number),
             reason=str(delay.refusal) if delay else None,
             pid=each.process.pid if each.process else None,
             uid=each.uid if is_shown else None,
@@ -190,7 +200,7 @@ class Reservations(Module):
             try:
                 answer = await queue.serve(waiter, held.values(), awaited, self.quota, chooser)
             except Refusal as refusal:  # A GPU that it names is not known at present.
-                answer = Delay(refusal)
+                answer = Delay(refusal, waiter.wish.count)
             if isinstance(answer, Delay):
                 delays[number] = self._unless_long_stuck(number, answer)
                 awaited |= delays[number].awaited
