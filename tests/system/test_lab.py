@@ -30,6 +30,7 @@ with contextlib.ExitStack() as jobs:
         jobs.enter_context(machine.job(slot))
     print(*slots, flush=True)
     input()
+    assert all(card.pids == [os.getpid()] for card in machine.world.cards if card.slot in slots)
 """
 
 pytestmark = pytest.mark.skipif(os.geteuid() or not can_unshare("-m"), reason="needs root, to be three other users")
