@@ -108,3 +108,18 @@ def test_a_selection_can_be_held_and_a_wait_can_be_limited(engine):
     assert "a command that this runs under" in nested.stderr
     assert "not a size" in cli("select", "--min-free-memory", 20, exits=1).stderr
     assert engine.cli("reservations", "--end", 1).stdout.count("reserved by") == 1
+
+
+def test_a_waiter_outlasts_a_killed_engine(prepare, spawn):
+    engine = prepare("--reserve-max-gpus", 1).start()
+    until(engine.reporting, [0, 1, 2])
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | {"env": {"PATH": os.defpath}}
+    first = spawn(engine.cli_command("run", "--", *SHOW), **pipes)
+    assert first.stdout.readline().startswith("<GPU-")
+    second = spawn(engine.cli_command("run", "--wait", "--", *SHOW), **pipes)
+    assert "you have 1" in second.stderr.readline()
+    engine.kill()
+    assert "your place is kept" in second.stderr.readline()
+    first.kill()
+    engine.restart()
+    assert second.stdout.readline().startswith("<GPU-")
