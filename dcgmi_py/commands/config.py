@@ -97,8 +97,12 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
     for config in configs:
         if config["reset_required"]:
             note(f"the new ECC mode of GPU {config['gpu']} waits for a reset or a reboot.")
-        if config["drift"]:
-            note(f"GPU {config['gpu']} has drifted from its target in {', '.join(config['drift'])}: see --enforce.")
+        lacking = [name for name in config["drift"] if name in config.get("declared", ())]
+        drifted = [name for name in config["drift"] if name not in lacking]
+        if lacking:
+            note(f"GPU {config['gpu']} lacks its declared {', '.join(lacking)}: `dcgmi_py health --node` says why.")
+        if drifted:
+            note(f"GPU {config['gpu']} has drifted from its target in {', '.join(drifted)}: see --enforce.")
 
 
 def _name_declared(client: Client, group: int) -> None:

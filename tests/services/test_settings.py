@@ -10,6 +10,7 @@ from hostengine.modules.config.entries import Entry
 from hostengine.services.config import NewSettings
 from hostengine.services.health import NewAcknowledgement
 from hostengine.services.topology import NewSelection
+from hostengine.sim.daemons import SimulatedDaemons
 from tests.services.site import Site, refused
 
 CAP = {"power_limit_w": 200.0}
@@ -162,3 +163,15 @@ async def test_what_the_driver_drops_in_another_gpus_hotplug_is_made_again_and_i
     await site.until(lambda: len(site.events("config_applied")) == 4)
     assert (site.events("config_applied")[-1]["gpu"], site.made()[:2]) == (1, [200_000] * 2)
     assert not site.events("config_drift")
+
+
+async def test_a_reset_may_turn_persistence_mode_off_and_brings_no_old_drift_back(site):
+    SimulatedDaemons(site.root).set_mode("systemd")
+    await site.declare(Entry({"persistence_mode": True}, on_drift="undo"), Entry(CAP))
+    site.machine.configure(1, {"power_limit_mw": 250_000})
+    await site.until(lambda: site.incidents)
+    await site.modules.latch.detach(0, never)
+    await site.modules.latch.attach(0, never)
+    await site.modules.resets.reset([site.node.members(0)[1].binding.bus_id], 30)
+    assert all(map(site.machine.world.is_persistent_on, site.machine.world.cards))
+    assert (site.made(), len(site.events("config_drift")), len(site.events("health_incident"))) == ([200_000] * 3, 1, 1)

@@ -34,7 +34,10 @@ async def read_and_check(engine: Engine, wanted: Mapping[Gpu, Settings]) -> dict
     for gpu, settings in wanted.items():
         before[gpu] = (await engine.requests.send(gpu, fields_to_check(settings))).values
         for name, value in settings.items():
-            check(gpu, name, value, before[gpu])
+            try:
+                check(gpu, name, value, before[gpu])
+            except Refusal as refusal:
+                raise Refusal(refusal.code, f"{refusal}. Nothing was changed") from None
     return before
 
 

@@ -99,7 +99,7 @@ class DeclaredSettings(Module):
         self._cards: dict[Gpu, Card] = {}
 
     def configure(self, file: str, entries: Sequence[Entry]) -> None:
-        """All are made again. An incident stands meanwhile, as `incidents` recalls it."""
+        """All are made again. A refusal stands meanwhile, as `incidents` recalls it."""
         self._file = file
         self._entries = entries
         for gpu, card in self._cards.items():
@@ -164,8 +164,9 @@ class DeclaredSettings(Module):
         yield from (pending_incident(gpu.entity) for gpu in self.awaited())
         for gpu, card in self._cards.items():
             for name, setting in card.settings.items():
-                if setting.is_due:  # A restart or a reload must not end an incident, or its acknowledgement.
-                    keys = (IncidentKey.of(gpu.entity, f"{rule}:{name}") for rule in UNMET_SETTINGS)
+                if setting.is_due:  # A restart or a reload ends a drift, and no other incident or its acknowledgement.
+                    rules = (f"{rule}:{name}" for rule in UNMET_SETTINGS if rule != SETTING_DRIFT)
+                    keys = (IncidentKey.of(gpu.entity, rule) for rule in rules)
                     yield from filter(None, map(open_incident, keys))
                 elif setting.unmet:
                     yield incident_of(gpu.entity, name, setting.wanted.value, setting.unmet, setting.is_failure)

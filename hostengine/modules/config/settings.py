@@ -82,7 +82,7 @@ def check(gpu: Gpu, name: str, value: Any, values: Mapping[int, Any]) -> None:
     if name == "persistence_mode":
         _check_persistence(gpu, value, values)
     if reason := _first_missing((*SETTINGS[name], *LIMITS.get(name, ())), values):
-        message = f"cannot set {name} on GPU {gpu.id}: {reason.replace('_', ' ')}. Nothing was changed"
+        message = f"cannot set {name} on GPU {gpu.id}: {reason.replace('_', ' ')}"
         raise Refusal(CODES.get(reason, Code.CONFIG_FAILED), message)
     what = f"{name} on GPU {gpu.id}"
     if name == "power_limit_w":
