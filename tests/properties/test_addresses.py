@@ -76,7 +76,7 @@ def test_only_the_token_opens_the_api(header):
 
     reached, sent = [], header.encode(errors="replace")
     scope = {"type": "http", "method": "POST", "path": "/v1/groups", "headers": [(b"authorization", sent)]}
-    scope["client"] = ("127.0.0.1", 1)
+    scope |= {"client": ("127.0.0.1", 1), "server": ("127.0.0.1", 2)}
     asyncio.run(Guard(reach, "secret", ROUTES)(scope, receive, ignore))
     assert bool(reached) == (sent[:7].lower() == b"bearer " and sent[7:].strip() == b"secret")
 
