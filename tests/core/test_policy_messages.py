@@ -40,13 +40,13 @@ def test_a_message_outlasts_a_restart_with_the_tenants_of_its_time(bench):
 
 
 def test_names_stay_on_their_line_and_out_of_the_title_and_cannot_fill_the_message(bench):
-    names = [f"{number}\r\nBcc: x@example.org\u2028<!here>" + "&" * 5000 for number in range(16)]
+    names = [f"{number}\r\nBcc: x@example.org\u2028<!here>" + "&\N{GRINNING FACE}" * 5000 for number in range(16)]
     bench.node.affected_by = lambda notice, now: tuple(Tenant(program=name) for name in names)
     bench.arm(HOT, NOTIFY).heat(90).run(3)
     (message,) = bench.sent
     text = "".join(message.lines)
     assert (message.title, text.isprintable(), set(text) & set("&<>")) == ("node: GPU 1 needs attention", True, set())
-    assert len(text) < 1500
+    assert len(text.encode()) < 1200
     assert "Affected: 10 more, whom the event names" in message.lines
 
 

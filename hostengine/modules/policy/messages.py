@@ -13,8 +13,8 @@ from hostengine.modules.policy.stored import Message, PendingAction
 from hostengine.modules.policy.subjects import THE_NODE
 
 # With these, a message stays within what each service takes.
-LINE_LENGTH = 400
-NAME_LENGTH = 110
+LINE_BYTES = 400
+NAME_BYTES = 110
 NAMED = 6
 
 ENDS = {
@@ -68,7 +68,7 @@ def _affected(tenants: Sequence[Tenant]) -> Iterator[str]:
     names = list(dict.fromkeys(describe(tenant_view(tenant)) for tenant in tenants))
     for name in names[:NAMED]:
         # Slack gets these as entities, with which a user could make the message too long to be taken.
-        yield f"Affected: {_one_line(re.sub('[&<>]', '?', name), NAME_LENGTH)}"
+        yield f"Affected: {_one_line(re.sub('[&<>]', '?', name), NAME_BYTES)}"
     if len(names) > NAMED:
         yield f"Affected: {len(names) - NAMED} more, whom the event names"
 
@@ -83,6 +83,7 @@ def _footer(origin: Origin) -> Iterator[str]:
     yield f"Time: {time.strftime('%Y-%m-%d %H:%M:%S %Z', time.localtime(origin.unix_time))}"
 
 
-def _one_line(text: str, length: int = LINE_LENGTH) -> str:
+def _one_line(text: str, size: int = LINE_BYTES) -> str:
     text = "".join(character if character.isprintable() else " " for character in text)
-    return text if len(text) <= length else f"{text[: length - 3]}..."
+    encoded = text.encode()
+    return text if len(encoded) <= size else f"{encoded[: size - 3].decode(errors='ignore')}..."
