@@ -1,6 +1,6 @@
 """The DCGM_FI_* series: whose they are, and their labels."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from math import inf
 
@@ -116,7 +116,7 @@ class Series:
 
     def _with_jobs(self, entity: Entity, holders: list[Holder]) -> dict[str, float]:
         own = self._own_labels(entity)
-        jobs = self._jobs.of(entity) or [None]
+        jobs: Sequence[str | None] = self._jobs.of(entity) or (None,)
         found = {}
         for holder, job in product(holders, jobs):
             first = own | holder.labels | {"hpc_job": job}

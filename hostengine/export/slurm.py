@@ -19,6 +19,7 @@ from hostengine.export import ExportError, gres
 from hostengine.export.arrivals import Arrivals
 from hostengine.export.polled import Polled
 from hostengine.export.settings import ExportSettings
+from hostengine.hotplug.users import printable
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ STALE_AFTER_S = 10
 FILE_BYTES = 16 * 1024
 JOBS_PER_FILE = 64
 FILES = 4096
+NAME_LENGTH = 256  # Of a job as a tenant, whose name is stored with each event and is printed.
 
 _NAME = re.compile(
     r"(?:(?P<number>[0-9]{1,6})|(?P<uuid>(?:GPU|MIG)-[0-9a-f-]{36}))(?:\.(?P<gi>[0-9]{1,6}))?", re.IGNORECASE
@@ -107,13 +109,13 @@ class JobLabels:
             if file not in self._gpus and self._node.supervisor.is_settled
         ]
 
-    def of(self, entity: Entity) -> list[str | None]:
+    def of(self, entity: Entity) -> list[str]:
         if any(time.monotonic() - source.read_at > STALE_AFTER_S for source in self.sources):
             return []
         return [job for file, gpu in self._gpus.items() if self._file_names(entity, file, gpu) for job in file.jobs]
 
     def allocations(self, entity: Entity) -> list[Allocation]:
-        return [Allocation(Tenant(job=job)) for job in self.of(entity)]
+        return [Allocation(Tenant(job=printable(job[:NAME_LENGTH]))) for job in self.of(entity)]
 
     def arrival(self, gpu: Entity, job: str) -> float:
         return self._arrivals.of((gpu.key, job))

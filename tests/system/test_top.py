@@ -66,7 +66,7 @@ def test_processes_are_counted_for_anyone_and_listed_with_the_token(engine):
         (process,) = engine.client.processes()[1]["processes"]
         assert (process["pid"], process["memory_bytes"] > 0) == (os.getpid(), True)
         assert [(e["count"], e["processes"]) for e in Client(engine.address).processes()] == [(0, None), (1, None)]
-        assert re.search(rf"GPU 1 +pid {os.getpid()} +\d+ MiB", engine.cli("top").stdout)
+        assert re.search(rf"GPU 1 +pid {os.getpid()} +\S+ +\S+ +\d+ MiB", engine.cli("top").stdout)
         assert "Processes  1 hidden: needs the token" in run(engine.cli_command("top"), env={}).stdout
 
 

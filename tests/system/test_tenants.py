@@ -1,0 +1,41 @@
+"""Tenants on the metrics port and in the commands, with the kubelet's and a prolog's allocations."""
+
+import os
+import pwd
+import signal
+
+from dcgmi_py import Client
+from tests.harness import until
+from tests.kubelet import pod
+
+
+def test_pods_and_jobs_are_on_the_metrics_port_and_users_only_once_the_site_says_so(prepare, kubelet, tmp_path):
+    user = pwd.getpwuid(os.getuid()).pw_name
+    config = tmp_path / "node.yaml"
+    config.write_text("flags: {idle_after: 1}")
+    (tmp_path / "jobs").mkdir()
+    (tmp_path / "jobs/1").write_text("7\x1b[2J")
+    kubelet.pods = [pod("trainer", "nvidia1")]
+    sources = ("-k", "--pod-resources-kubelet-socket", kubelet.socket, "--hpc-job-mapping-dir", tmp_path / "jobs")
+    engine = prepare("--config", config, *sources).start()
+    engine.machine.set_value(1, "idle", 1)
+
+    def named(metric):
+        lines = [line for line in engine.scrape().splitlines() if line.startswith(metric)]
+        labels = ('tenant_pod="trainer"', 'tenant_job="7?[2J"', f'tenant_user="{user}"')
+        return [any(label in line for line in lines) for label in labels]
+
+    with engine.machine.job(1):
+        until(lambda: sum(len(each["tenants"]) for each in engine.client.holders()["idle"]), 3)
+        assert "GPU 1 has been idle" in engine.cli("holders").stdout
+        assert "pod team/trainer" in engine.cli("top").stdout
+        engine.machine.raise_xid(1, 48)
+        until(lambda: named("hostengine_affected_tenant"), [True, True, False])
+        assert f'"{user}"' not in engine.scrape()
+        assert len(engine.client.incidents()[0]["tenants"]) == 3
+        assert Client(engine.address).incidents()[0]["tenants"] == []
+
+        config.write_text("flags: {idle_after: 1, names_on_metrics: true}")
+        engine.process.send_signal(signal.SIGHUP)
+        for metric in ("hostengine_affected_tenant", "hostengine_gpu_held_idle_seconds"):
+            until(lambda metric=metric: named(metric), [True] * 3)
