@@ -5,7 +5,8 @@ import time
 import pytest
 
 from hostengine.core.errors import Code
-from hostengine.core.records import NvmlProcess
+from hostengine.core.occupancy import USED
+from hostengine.core.records import PROCESSES, NvmlProcess
 from hostengine.core.tenant import UNKNOWN, Allocation, Occupant, Tenant
 from hostengine.export import usage_metrics
 from hostengine.modules.ledger import module, readings
@@ -108,3 +109,13 @@ async def test_time_that_waits_to_be_split_goes_to_those_who_held_the_card_then(
     await charged(site, "job", "late")
     rows = await usage(site, by="job")
     assert rows["early"]["gpu_seconds"] == pytest.approx(3 * (changed - began), abs=0.01)
+
+
+@pytest.mark.parametrize(("used_mib", "users"), [(300, []), (9000, ["(unknown)"])])
+async def test_memory_in_use_with_no_process_listed_is_not_idle_time(site, used_mib, users):
+    gpu = site.node.members(0)[0]
+    await site.engine.first_reading(readings.WATCH)
+    now = time.monotonic()
+    site.node.cache.record(gpu.entity, now, {USED: used_mib, readings.FREE: 24_000 - used_mib, PROCESSES.id: ()})
+    [whole] = readings.read(site.node, gpu, [], False, now).partitions
+    assert [account.user for account in whole.loads] == users

@@ -20,14 +20,16 @@ from hostengine.modules.ledger.split import Partition
 ENERGY = named("TOTAL_ENERGY_CONSUMPTION")
 UTILIZATION = named("GPU_UTIL")
 INSTANCE_ACTIVITY = find_field("DCGM_FI_PROF_GR_ENGINE_ACTIVE").id
-WATCH = LiveWatch((ENERGY, UTILIZATION, *occupancy.FIELDS), INTERVAL_S)
+FREE = named("FB_FREE")
+WATCH = LiveWatch((ENERGY, UTILIZATION, occupancy.USED, FREE), INTERVAL_S)  # The default counters have these anyway.
+CARD_FACTS = LiveWatch((occupancy.VIRTUAL_MODE, occupancy.CPU_LINKS, occupancy.SHARED), interval_s=600)
 
 SYSTEM_ACCOUNT = nobody(SYSTEM)
 UNKNOWN_ACCOUNT = nobody(UNKNOWN)
 
 
 def watches(node: Node) -> Iterator[LiveWatch]:
-    yield WATCH
+    yield from (WATCH, CARD_FACTS)
     divided = tuple(gpu.entity for gpu, layout in node.instances.layouts.items() if layout.slices)
     if divided:
         yield LiveWatch((INSTANCE_ACTIVITY,), INTERVAL_S, entities=divided)
@@ -55,14 +57,21 @@ def read(node: Node, gpu: Gpu, occupants: Sequence[Occupant] | Missing, is_teste
     if layout and layout.slices:
         return Reading(binding_id, counter_mj, list(_instances(node, gpu, occupants, is_tested, now)))
     loads = _loads(occupants, is_tested)
-    if not loads and occupancy.unclaimed_mib(
-        {field: node.latest(gpu.entity, field, now) for field in occupancy.FIELDS}
-    ):
+    if not loads and _has_unclaimed_memory(node, gpu, now):
         loads = {UNKNOWN_ACCOUNT: 1}
     percent = node.latest(gpu.entity, UTILIZATION, now)
     return Reading(
         binding_id, counter_mj, [Partition(1, percent if isinstance(percent, str) else percent / 100, loads)]
     )
+
+
+def _has_unclaimed_memory(node: Node, gpu: Gpu, now: float) -> bool:
+    values = {field: node.latest(gpu.entity, field, now) for field in (PROCESSES.id, *WATCH.fields, *CARD_FACTS.fields)}
+    used = values[occupancy.USED]
+    free = values[FREE]
+    if isinstance(used, str) or isinstance(free, str):
+        return False
+    return bool(occupancy.unclaimed_mib(values | {occupancy.TOTAL: used + free, occupancy.MIG: 0}))
 
 
 def _instances(node: Node, gpu: Gpu, occupants: Sequence[Occupant], is_tested: bool, now: float) -> Iterator[Partition]:
