@@ -28,6 +28,11 @@ class Scene:
 
     def good_request(self, operation):
         name = operation.definition.raw["operationId"]
+        driver = self._machine.driver_of(self._machine.world.cards[PLAIN])
+        if name == "hand_over" and driver == "nvidia":  # Fabric Manager would keep it.
+            self._client.unbind(PLAIN)
+        elif name != "hand_over" and driver == "vfio-pci":
+            self._client.take_back(PLAIN)
         path = {parameter.name: getattr(self, f"_{parameter.name}")() for parameter in operation.path_parameters}
         if name == "finish_lease":
             self._client.start_lease(path["lease"], 0, [1], None)
@@ -52,8 +57,6 @@ class Scene:
         for slot in client.slots():
             if slot["present"] and not slot["driver"]:
                 client.bind(slot["pci_bus_id"])
-            elif slot["driver"] == "vfio-pci":
-                client.take_back(slot["pci_bus_id"])
         for reservation in client.reservations():
             with suppress(Refused):  # Its time may be over by now.
                 client.end_reservation(reservation["id"])

@@ -22,7 +22,17 @@ from tests.harness import TEMP, drained_slurm, until
 SCALE, SEED = int(os.environ.get("FUZZ_SCALE", 1)), int(os.environ.get("FUZZ_SEED", 0))
 CASES = 10 * SCALE
 # Each success of these starts a process, so they get fewer cases.
-COSTLY = ("bind", "detach_driver", "finish_lease", "forget_slot", "reset", "start_lease", "unbind")
+COSTLY = (
+    "bind",
+    "detach_driver",
+    "finish_lease",
+    "forget_slot",
+    "hand_over",
+    "reset",
+    "start_lease",
+    "take_back",
+    "unbind",
+)
 
 
 @pytest.fixture

@@ -92,7 +92,10 @@ static void remove(struct pci_dev *device)
 	WRITE_ONCE(card->device, NULL);
 }
 
-static const struct pci_device_id ids[] = { { PCI_DEVICE(PCI_VENDOR_ID_NVIDIA, PCI_ANY_ID) }, {} };
+static const struct pci_device_id ids[] = {
+	{ PCI_DEVICE(PCI_VENDOR_ID_NVIDIA, PCI_ANY_ID), .class = PCI_CLASS_DISPLAY_3D << 8, .class_mask = ~0 },
+	{},
+};
 static struct pci_driver driver = { .name = "nvidia", .id_table = ids, .probe = probe, .remove = remove };
 
 /* What a program writes to /dev/kmsg is marked as not the kernel's. So tests write to this parameter instead. */
