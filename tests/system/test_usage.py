@@ -23,7 +23,8 @@ def test_a_mig_card_and_a_detach_in_a_table_and_as_csv(prepare):
     rows = {line["user"]: line for line in csv.DictReader(engine.cli("usage", "--csv").stdout.splitlines())}
     assert float(rows[row["key"]]["gpu_seconds"]) < float(rows["(idle)"]["gpu_seconds"])
     assert rows["(gap: detached)"]["energy_j"] == ""
-    engine.restart()
+    engine.stop()
+    engine.start()
     assert row["key"] in [each["key"] for each in engine.client.usage()]
 
 
