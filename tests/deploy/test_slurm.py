@@ -107,7 +107,7 @@ def test_the_record_of_a_job_whose_end_the_engine_has_missed_is_removed(node, ho
 def test_only_the_gpus_of_the_job_or_of_slurm_count(node, hooks):
     bad = node.client.gpu("minor:1")["id"]
     node.machine.raise_xid(bad, 48)
-    until(lambda: node.client.health()["overall"], "failure")
+    until(lambda: "xid_48" in [incident["rule"] for incident in node.client.incidents()])
     hooks("prolog", 6, "0")
     hooks("prolog", 6, "")
     assert "XID 48" in hooks("prolog", 8, "1", exits=1)

@@ -51,7 +51,7 @@ def test_a_fatal_xid_takes_the_node_out_until_it_is_reset_and_tested(start):
     engine.machine.raise_xid(1, NEEDS_RESET)
     until(lambda: "DRAIN" in slurm.state())
     assert "GPU 1" in slurm.reason()
-    assert f"XID {NEEDS_RESET}" in slurm.reason()
+    until(lambda: f"XID {NEEDS_RESET}" in slurm.reason())  # The driver's advice may be read before the XID.
     waiting = slurm.submit("true", "--gres=gpu:1")
     until(lambda: f"job {job}" in repair_of(engine)["reason"])
     assert steps(repair_of(engine)) == ["drain"]

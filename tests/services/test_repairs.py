@@ -75,7 +75,7 @@ async def test_a_node_is_drained_left_to_its_job_reset_tested_and_returned(site)
     await site.modules.config.set(await site.group(site.admin, "gpu:1"), {"power_limit_w": 200})
     assert (await waits_for_a_job(site))["holds_node"]
     assert site.scheduler.reason.startswith("repair 1: GPU 1 (")
-    assert "XID 48" in site.scheduler.reason
+    await site.until(lambda: "XID 48" in site.scheduler.reason)
     await site.until(lambda: "xid_48" in site.scheduler.published)
     assert site.count("gpu_reset") == 0
     site.scheduler.work = []
