@@ -46,13 +46,11 @@ def with_functions(guest, *drivers):
     """Plugs the second card in anew, with more functions. Without ACS they share its IOMMU group."""
     guest.unplug(1)
     for number, driver in enumerate(drivers, 1):
-        guest.monitor("device_add", driver=driver, id=f"function{number}", bus="slot1", addr=f"0.{number}")
+        guest.monitor("device_add", driver=driver, bus="slot1", addr=f"0.{number}")
     guest.monitor("device_add", **card(1), addr="0.0", multifunction=True)
     until(guest.states, ALL_OK)
     yield lambda: guest.run(f"readlink {device(1)[:-1]}[1-7]/driver | sed 's,.*/,,'").split()
-    guest.monitor("device_del", id="card1")
-    for _ in range(1 + len(drivers)):
-        guest.wait_for_event("DEVICE_DELETED")
+    guest.unplug(1)  # The whole slot goes.
     guest.plug(1)
 
 
