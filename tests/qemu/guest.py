@@ -54,7 +54,7 @@ class Guest:
             *("-device", "virtio-serial", "-device", "virtserialport,chardev=agent,name=agent"),
         ]
         for slot in SLOTS:
-            words += ["-device", f"pcie-root-port,id=slot{slot},slot={slot}"]
+            words += ["-device", f"pcie-root-port,id=slot{slot},slot={slot},disable-acs=on"]  # One IOMMU group.
             words += ["-device", json.dumps(card(slot))]
         self._process = subprocess.Popen(words)
 
