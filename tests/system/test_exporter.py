@@ -46,6 +46,7 @@ def steady(engine):
     """The scrape with fixed UUIDs, and with 1 for each value that moves."""
     text = engine.scrape()
     text = re.sub(r'(?m)^hostengine_part_\w+\{part="(?!collector/nvml).*\n', "", text)  # One part stands for all.
+    text = re.sub(r"(?m)^(# \w+ )?hostengine_usage_\w+_total.*\n", "", text)  # They come with the first charge.
     for card in engine.machine.world.cards:
         text = text.replace(card.uuid, f"GPU-{card.slot}")
     moving = r"(?m)^((?:DCGM_FI_PROF|DCGM_FI_DEV_(?!XID|ROW|PCIE|FB_RES)|hostengine_\w+_seconds|process_).*) \S+$"
