@@ -10,6 +10,7 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -36,7 +37,7 @@ from hostengine.export.page import Page
 from hostengine.hotplug.sysfs import Sysfs
 from hostengine.modules import TABLES, Commands, Modules
 from hostengine.options import Options, parse
-from hostengine.services import Services
+from hostengine.services import Caller, Services
 from hostengine.sim import machine
 from hostengine.store import StoreError
 from hostengine.store.database import Database
@@ -116,14 +117,16 @@ async def _run(options: Options) -> None:
     modules.reservations.quota = options.reservation_quota
     reloader = Reloader(engine, modules, options)
     page = Page(engine, modules, export, chosen, root)
-    api = create_app(Services(engine, modules), state.token, engine.about.simulated)
+    services = Services(engine, modules)
+    dcgm = partial(_open_dcgm, services)
+    api = create_app(services, state.token, engine.about.simulated)
     headers = [(SIMULATED_HEADER.encode(), b"true")] if options.simulate else []
     gc.freeze()  # All of this stays, and a full collection that walked it would hold up the loop.
     async with asyncio.TaskGroup() as tasks:
         running = [tasks.create_task(engine.run()), tasks.create_task(systemd.feed_watchdog())]
         await engine.started()
-        serve(api, api_socket, headers, tls)
-        local_socket.serve(partial(serve, api, headers=headers))
+        serve(api, api_socket, headers, tls, dcgm)
+        local_socket.serve(partial(serve, api, headers=headers, dcgm=dcgm))
         metrics.open(engine, page, headers)
         for source in page.sources:
             source.start()
@@ -147,6 +150,14 @@ async def _notify_ready(systemd: Systemd, modules: Modules) -> None:
     """The units that are ordered after this one, such as slurmd, find the declared settings made."""
     await modules.settings.wait(SETTINGS_S)
     systemd.notify("READY=1")
+
+
+def _open_dcgm(
+    services: Services, transport: asyncio.Transport, caller: Caller, ended: Callable[[], None]
+) -> asyncio.Protocol:
+    from hostengine.dcgm.connection import DcgmConnection
+
+    return DcgmConnection(services, transport, caller, ended)
 
 
 def _reload(page: Page, reloader: Reloader) -> None:

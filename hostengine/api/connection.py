@@ -9,8 +9,8 @@ from typing import Any, cast
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from hostengine.api.peers import Peer
-from hostengine.services import Caller, Connection
+from hostengine.api.peers import Peer, uid_and_address
+from hostengine.services import Caller, Connection, WireProtocol
 
 # Keys in each request's scope. The guard adds the second.
 CONNECTION = "hostengine.connection"
@@ -20,7 +20,10 @@ PATIENCE_S = 10  # For a whole request to arrive, and for a client to read on.
 HEAD_BYTES = 64 * 1024
 PIPELINE = 16  # Requests that may be sent before the first of them is answered.
 
+DCGM_FIRST_BYTE = 0xAD  # No HTTP request starts with it.
+
 Notify = Callable[["HttpConnection"], None]
+OpenDcgm = Callable[[asyncio.Transport, Caller, Callable[[], None]], asyncio.Protocol]
 
 
 class HttpConnection(HttpToolsProtocol):
@@ -38,8 +41,11 @@ class HttpConnection(HttpToolsProtocol):
     _has_progressed = False  # The latest data has ended a head or a request, or has added to a body.
     _bytes_without_progress = 0  # The parser holds back an unfinished header, however long it gets.
 
-    def __init__(self, link: socket.socket, client: Peer, asked: Notify, ended: Notify, **arguments: Any) -> None:
+    def __init__(
+        self, link: socket.socket, client: Peer, asked: Notify, ended: Notify, dcgm: OpenDcgm | None, **arguments: Any
+    ) -> None:
         super().__init__(**arguments)
+        self._dcgm = dcgm  # Until the first data has come.
         self._connection = Connection(persists=True)  # Over REST, only streams end with the connection.
         self._link = link
         self._client = client
@@ -97,6 +103,10 @@ class HttpConnection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         if self.is_dropped or self._is_malformed:
             return
+        if self._dcgm and data[0] == DCGM_FIRST_BYTE:
+            self._hand_over(self._dcgm, data)
+            return
+        self._dcgm = None
         self._unset_keepalive_if_required()
         self._has_progressed = False
         try:
@@ -170,6 +180,17 @@ class HttpConnection(HttpToolsProtocol):
             self._stall.cancel()
             self._stall = None
         super().resume_writing()
+
+    def _hand_over(self, open_dcgm: OpenDcgm, data: bytes) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+            self._deadline = None
+        self._connection.persists = False
+        uid, address = uid_and_address(self._client)
+        caller = Caller(WireProtocol.DCGM, self._connection, uid=uid, address=address)
+        protocol = open_dcgm(self.transport, caller, lambda: self.connection_lost(None))
+        self.transport.set_protocol(protocol)
+        protocol.data_received(data)
 
     def _parse(self, data: bytes) -> None:
         """Java's client and `curl --http2` offer an upgrade. It is declined, and the request is served as it is.

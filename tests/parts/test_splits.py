@@ -51,7 +51,7 @@ ENDED = summary(b"", b"/last?")
 async def answers(data, cuts):
     """What the app saw of each request, and the status of each that it did not see."""
     ours, theirs = socket.socketpair()
-    connection = HttpConnection(ours, ("", 0), id, id, config=CONFIG, server_state=ServerState(), app_state={})
+    connection = HttpConnection(ours, ("", 0), id, id, None, config=CONFIG, server_state=ServerState(), app_state={})
     await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, ours)
     reader, writer = await asyncio.open_unix_connection(sock=theirs)
     for start, end in pairwise([0, *cuts, len(data)]):
