@@ -16,6 +16,7 @@ from hostengine.core.limits import MAX_AGE_S, MAX_INTERVAL_S, MIN_INTERVAL_S
 from hostengine.core.remembered import Remembered
 
 ALL_GPUS = 0
+ALL_SWITCHES = 1
 MAX_REMOVED = 256  # Each new MIG instance has a new name, so this list could grow without end.
 
 K = TypeVar("K")
