@@ -16,6 +16,7 @@ class Status(IntEnum):
     VER_MISMATCH = -12
     UNKNOWN_FIELD = -13
     NO_DATA = -14
+    STALE_DATA = -15
     NOT_WATCHED = -16
     NO_PERMISSION = -17
     GPU_IS_LOST = -18
