@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 
 from hostengine.core import limits
 from hostengine.core.declared import refuse_if_declared
-from hostengine.core.definitions import ALL_GPUS, Definitions, FieldGroup, Group, Owned, Watch, without
+from hostengine.core.definitions import ALL_GPUS, ALL_SWITCHES, Definitions, FieldGroup, Group, Owned, Watch, without
 from hostengine.core.entity import COMPUTE_INSTANCE, GPU, GPU_INSTANCE, NVML_KINDS, Entity
 from hostengine.core.errors import Code, Refusal, quoted
 from hostengine.core.fields import field_ids
@@ -57,7 +57,9 @@ def delete_group(node: Node, group_id: int) -> Definitions:
     return old.without_group(_user_group(old, group_id).id)
 
 
-def create_field_group(node: Node, name: str, fields: Names, owned: Owned = BY_ADMIN) -> Definitions:
+def create_field_group(
+    node: Node, name: str, fields: Names, owned: Owned = BY_ADMIN, as_given: tuple[int, ...] = ()
+) -> Definitions:
     old = node.definitions
     _require_name(name)
     _require_room(old.field_groups, limits.FIELD_GROUPS, "field groups")
@@ -65,7 +67,7 @@ def create_field_group(node: Node, name: str, fields: Names, owned: Owned = BY_A
         # Nobody can make an admin's script fail by taking its name first.
         if other.name == name and (other.owner is None or owned.owner is not None):
             raise Refusal(Code.DUPLICATE, f"field group {other.id} already has the name {quoted(name)}")
-    group = FieldGroup(old.last_field_group + 1, name, field_ids(fields), **asdict(owned))
+    group = FieldGroup(old.last_field_group + 1, name, field_ids(fields), as_given, **asdict(owned))
     return replace(old, field_groups={**old.field_groups, group.id: group}, last_field_group=group.id)
 
 
@@ -78,7 +80,9 @@ def chosen_fields(node: Node, fields: Names | None, field_group: int | None) -> 
     if fields and field_group is None:
         return field_ids(fields)
     if field_group is not None and not fields:
-        return node.definitions.field_group(field_group).fields
+        if served := node.definitions.field_group(field_group).fields:
+            return served
+        raise Refusal(Code.NOT_SUPPORTED, f"this engine has none of the fields in field group {field_group}")
     raise Refusal(Code.INVALID, "give either fields or field_group")
 
 
@@ -158,6 +162,8 @@ def attached_gpus(node: Node, group_id: int, whole: bool = False) -> list[Gpu]:
 def _user_group(definitions: Definitions, group_id: int) -> Group:
     if group_id == ALL_GPUS:
         raise Refusal(Code.BUILT_IN, f"group {ALL_GPUS} always holds all attached GPUs, and cannot be changed")
+    if group_id == ALL_SWITCHES:
+        raise Refusal(Code.BUILT_IN, f"group {ALL_SWITCHES} always holds all NVSwitches, and cannot be changed")
     refuse_if_declared(definitions, "groups", group_id)
     return definitions.group(group_id)
 

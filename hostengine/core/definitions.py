@@ -17,6 +17,7 @@ from hostengine.core.remembered import Remembered
 
 ALL_GPUS = 0
 ALL_SWITCHES = 1
+BUILT_IN_GROUPS = {ALL_GPUS: "DCGM_ALL_SUPPORTED_GPUS", ALL_SWITCHES: "DCGM_ALL_SUPPORTED_NVSWITCHES"}
 MAX_REMOVED = 256  # Each new MIG instance has a new name, so this list could grow without end.
 
 K = TypeVar("K")
@@ -60,6 +61,7 @@ class FieldGroup(Owned):
     id: int
     name: str
     fields: tuple[int, ...]
+    as_given: tuple[int, ...] = ()  # Only where a client of DCGM has also named fields that this engine lacks.
 
 
 @dataclass(frozen=True)
@@ -229,11 +231,11 @@ class Definitions:
         return {uuid for group in self.groups.values() for uuid in group.members}
 
     def has_group(self, group_id: int) -> bool:
-        return group_id == ALL_GPUS or group_id in self.groups
+        return group_id in BUILT_IN_GROUPS or group_id in self.groups
 
     def group(self, group_id: int) -> Group:
-        if group_id == ALL_GPUS:
-            return Group(ALL_GPUS, "DCGM_ALL_SUPPORTED_GPUS")
+        if group_id in BUILT_IN_GROUPS:
+            return Group(group_id, BUILT_IN_GROUPS[group_id])
         if group_id not in self.groups:
             raise Refusal(Code.UNKNOWN_GROUP, f"there is no group {group_id}: `dcgmi_py group -l` lists them")
         return self.groups[group_id]

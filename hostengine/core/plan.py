@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hostengine.core import limits
-from hostengine.core.definitions import ALL_GPUS, Definitions
-from hostengine.core.entity import GPU_INSTANCE, Entity
+from hostengine.core.definitions import ALL_GPUS, ALL_SWITCHES, Definitions
+from hostengine.core.entity import GPU_INSTANCE, NVSWITCH, Entity
 from hostengine.core.fields import FIELDS, Kind
 
 EVENT_SAMPLES = 1000  # Kept of a field that has no interval to size its history by.
@@ -53,6 +53,8 @@ def plan_histories(definitions: Definitions, members: Mapping[Entity, str | None
         fields = FIELDS.keys() & watch.fields  # A later release may have stored a field that this one lacks.
         if watch.group == ALL_GPUS:
             watched = [entity for entity in members if entity == entity.device]
+        elif watch.group == ALL_SWITCHES:
+            watched = [entity for entity in members if entity.kind == NVSWITCH]
         else:
             in_group = definitions.group(watch.group).members
             watched = [entity for entity, member in members.items() if member in in_group]

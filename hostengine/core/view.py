@@ -5,9 +5,9 @@ from math import inf
 from typing import TypeVar, cast
 
 from hostengine.core.cache import MIN_FRESH_S, Cache
-from hostengine.core.definitions import ALL_GPUS, Definitions
+from hostengine.core.definitions import ALL_GPUS, ALL_SWITCHES, Definitions
 from hostengine.core.description import Description
-from hostengine.core.entity import GPU, Entity, State
+from hostengine.core.entity import GPU, NVSWITCH, Entity, State
 from hostengine.core.fields import FIELDS, XID, Kind, Missing, Value, find_field
 from hostengine.core.host import Binding, Host
 from hostengine.core.inventory import Gpu, Inventory
@@ -120,6 +120,8 @@ class NodeView:
         """The members of a group that are present."""
         if group_id == ALL_GPUS:
             return [entity for entity in self.present if entity.kind == GPU]
+        if group_id == ALL_SWITCHES:
+            return [entity for entity in self.present if entity.kind == NVSWITCH]
         return self.registry.with_members(self.definitions.group(group_id).members)
 
     def devices(self, group_id: int) -> list[Entity]:

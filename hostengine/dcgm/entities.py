@@ -91,3 +91,10 @@ async def members_of(session: Session, group_id: int) -> list[Pair]:
     group = await session.services.groups.get_group(session.caller, our_group(group_id))
     pairs = await pairs_by_name(session)
     return list(dict.fromkeys(pairs[name] for name in group["entities"] if name in pairs))
+
+
+async def ids_of(session: Session, entity_group: int, only_ok: bool = False) -> list[int]:
+    """Of all entities of one kind, in order."""
+    entries = await session.services.node.list_entities(session.caller)
+    pairs = (pair_of(entry) for entry in entries if entry["state"] == "ok" or not only_ok)
+    return sorted({pair.id for pair in pairs if pair and pair.group == entity_group})

@@ -1,10 +1,16 @@
-"""Reads and fills the arrays and texts in a struct. Nothing in a request is trusted."""
+"""Reads and fills the members of a struct. Nothing in a request is trusted."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from hostengine.dcgm.layouts import Struct
+from hostengine.dcgm.layouts import Struct, version_word
 from hostengine.dcgm.status import Failure, Status
+
+
+def require_version(struct: Struct, number: int) -> None:
+    """For a struct that has a version of its own, inside a message."""
+    if struct.version != version_word(type(struct).__name__, number):
+        raise Failure(Status.VER_MISMATCH)
 
 
 def counted(array: Struct, count: int) -> list[Any]:

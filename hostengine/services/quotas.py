@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import ceil
 
 from hostengine.core import limits
-from hostengine.core.definitions import ALL_GPUS, Definitions, Owned, Watch
+from hostengine.core.definitions import BUILT_IN_GROUPS, Definitions, Owned, Watch
 from hostengine.core.errors import Code, Refusal
 from hostengine.core.fields import FIELDS
 from hostengine.core.node import Node
@@ -96,7 +96,7 @@ class Quotas:
             members = max(members, len(self._node.inventory.gpus))
         devices = Counter(known.entity.kind for known in self._node.known if known.entity == known.entity.device)
         for field in FIELDS.keys() & watch.fields:
-            if watch.group == ALL_GPUS:
+            if watch.group in BUILT_IN_GROUPS:
                 yield field, max(1, sum(devices[kind] for kind in FIELDS[field].kinds))
             else:
                 yield field, max(1, members)

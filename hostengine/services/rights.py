@@ -74,6 +74,7 @@ RIGHTS = {
     "list_watches": READ,
     "get_watch": READ,
     "create_field_group": OWN_WATCH,
+    "create_dcgm_field_group": OWN_WATCH,
     "delete_field_group": OWN_WATCH,
     "create_watch": OWN_WATCH,
     "delete_watch": OWN_WATCH,

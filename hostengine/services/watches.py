@@ -1,5 +1,6 @@
 """Fields, field groups and watches."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import pydantic
@@ -11,9 +12,11 @@ from hostengine.core.fields import Field, all_fields, find_field
 from hostengine.core.node import Node
 from hostengine.core.plan import LiveWatch
 from hostengine.services.callers import Caller
-from hostengine.services.inputs import Input, Interval, SomeNames
+from hostengine.services.inputs import Input, Interval, SomeNames, require_valid
 from hostengine.services.ownership import lifetime_view, require_own
 from hostengine.services.service import Service
+
+DCGM_FIELD_IDS = range(1, 1534)  # As of 4.6.
 
 
 class NewFieldGroup(Input):
@@ -47,6 +50,20 @@ class WatchService(Service):
     async def create_field_group(self, caller: Caller, new: NewFieldGroup) -> types.FieldGroup:
         def create(node: Node, owned: Owned) -> Definitions:
             return changes.create_field_group(node, new.name, new.fields, owned)
+
+        stored = await self._budgets.ownership.create(caller, "keep_field_group", create)
+        return _field_group_view(stored.field_group(stored.last_field_group))
+
+    async def create_dcgm_field_group(self, caller: Caller, name: str, ids: Sequence[int]) -> types.FieldGroup:
+        """DCGM's fields that this engine lacks keep their places, since its clients read values by position."""
+        require_valid("ids", ids, SomeNames)
+        known = {field.id for field in all_fields()}
+        lacking = {each for each in ids if each in DCGM_FIELD_IDS and each not in known}
+        others = [each for each in ids if each not in lacking]
+        as_given = tuple(dict.fromkeys(ids)) if lacking else ()
+
+        def create(node: Node, owned: Owned) -> Definitions:
+            return changes.create_field_group(node, name, others, owned, as_given)
 
         stored = await self._budgets.ownership.create(caller, "keep_field_group", create)
         return _field_group_view(stored.field_group(stored.last_field_group))
@@ -93,7 +110,8 @@ def _field_view(field: Field) -> types.Field:
 
 
 def _field_group_view(group: FieldGroup) -> types.FieldGroup:
-    return types.FieldGroup(id=group.id, name=group.name, fields=list(group.fields), **lifetime_view(group))
+    fields = list(group.as_given or group.fields)
+    return types.FieldGroup(id=group.id, name=group.name, fields=fields, **lifetime_view(group))
 
 
 def _watch_view(watch: Watch) -> types.Watch:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from dcgmi_py.types import Event
-from hostengine.core.definitions import ALL_GPUS, BOOT, CORE_TABLES, GROUPS, Definitions
+from hostengine.core.definitions import BOOT, BUILT_IN_GROUPS, CORE_TABLES, GROUPS, Definitions
 from hostengine.core.documents import AnyTable, Document, Row, Table, UnreadableRow
 
 Tables = Mapping[AnyTable, Mapping[Any, Any]]
@@ -122,7 +122,7 @@ class _Decoder:
         if "\\ud" in row.body:  # JSON can spell half a character, which no answer could carry.
             json.dumps(json.loads(row.body), ensure_ascii=False).encode()
         group = table.group_of(key, value) if table.group_of else None
-        if group not in (None, ALL_GPUS) and group not in self._rows[GROUPS]:
+        if group not in (None, *BUILT_IN_GROUPS) and group not in self._rows[GROUPS]:
             raise ValueError(f"its group {group} is missing or unreadable")
 
         was_kept = isinstance(candidate, UnreadableRow)
