@@ -110,6 +110,8 @@ RIGHTS = {
     # Topology and profiling.
     "get_topology": READ,
     "get_group_topology": READ,
+    "list_topologies": READ,
+    "get_peer_access": READ,
     "get_nvlinks": READ,
     "get_selection": READ,
     "get_profiling": READ,

@@ -83,18 +83,25 @@ class TopologyService(Service):
             ]
         return found
 
+    async def list_topologies(self, caller: Caller, group: int) -> list[types.Topology]:
+        return await topology.of_members(self._node, group, self._budgets.reader(caller))
+
+    async def get_peer_access(self, caller: Caller) -> dict[int, dict[int, int]]:
+        return await topology.peer_access(self._node, self._budgets.reader(caller))
+
     async def get_nvlinks(self, caller: Caller, gpu: str) -> types.NvLinks:
         return await topology.nvlinks(self._node, self._find_gpu(gpu), self._budgets.reader(caller))
 
     async def select(self, caller: Caller, new: NewSelection) -> types.Selection:
         return await self.get_selection(caller, Selectors(count=new.count, by=new.by, group=new.group))
 
-    async def get_selection(self, caller: Caller, selectors: Selectors) -> types.Selection:
+    async def get_selection(self, caller: Caller, selectors: Selectors, any_health: bool = False) -> types.Selection:
         wish = selectors.wish()
         await self._modules.settings.wait()
         gpus = topology.candidates(self._node, wish)
         await self._modules.reservations.drop_ended()
-        survey = await topology.Survey.take(self._node, self._modules.fitness, self._budgets.reader(caller), gpus)
+        fitness = topology.Fitness((), lambda *_: []) if any_health else self._modules.fitness
+        survey = await topology.Survey.take(self._node, fitness, self._budgets.reader(caller), gpus)
         claims = self._modules.reservations.claims()
         claims = claims._replace(reserved={*claims.reserved, *selectors.reserved})
         chosen = await survey.pick(wish, claims, survey.judge(wish, claims))

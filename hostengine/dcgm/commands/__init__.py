@@ -4,3 +4,5 @@ from hostengine.dcgm.commands import entities as entities
 from hostengine.dcgm.commands import field_groups as field_groups
 from hostengine.dcgm.commands import groups as groups
 from hostengine.dcgm.commands import login as login
+from hostengine.dcgm.commands import nvlinks as nvlinks
+from hostengine.dcgm.commands import topology as topology

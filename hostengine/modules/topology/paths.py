@@ -25,18 +25,33 @@ async def of_gpu(node: Node, gpu: Gpu, read: ReadFields) -> types.Topology:
 
 
 async def of_group(node: Node, group: int, read: ReadFields) -> types.GroupTopology:
-    survey = await take_survey(read, node.gpus_under(group))
-    found = [topology_of(gpu, survey) for gpu in survey]
+    found = await of_members(node, group, read)
     cpus = [each["cpus"] for each in found]
     paths = [peer["path"] for each in found for peer in each["peers"]]
     is_whole = bool(found) and len(found) == len(node.gpus_under(group))
     knows_cpus = is_whole and None not in cpus
     return types.GroupTopology(
-        gpus=[gpu.id for gpu in survey],
+        gpus=[each["gpu"] for each in found],
         cpus=sorted({cpu for each in cpus for cpu in each or ()}) if knows_cpus else None,
         numa_optimal=all(each == cpus[0] for each in cpus) if knows_cpus else None,
         worst_path=max(paths, key=PATHS.index, default=None) if is_whole and None not in paths else None,
     )
+
+
+async def of_members(node: Node, group: int, read: ReadFields) -> list[types.Topology]:
+    """Those that answer, each with the others as its peers."""
+    survey = await take_survey(read, node.gpus_under(group))
+    return [topology_of(gpu, survey) for gpu in survey]
+
+
+async def peer_access(node: Node, read: ReadFields) -> dict[int, dict[int, int]]:
+    """NVML's word on reaching each peer over NVLink, by the GPUs' ids. What it has not told is left out."""
+    survey = await take_survey(read, node.inventory.attached)
+    ids = {gpu.binding.bus_id: gpu.id for gpu in survey}
+    return {
+        gpu.id: {ids[bus_id]: status for bus_id, status in _place_in(values).nvlink_status.items() if bus_id in ids}
+        for gpu, values in survey.items()
+    }
 
 
 async def take_survey(read: ReadFields, gpus: Sequence[Gpu], more: Iterable[int] = ()) -> dict[Gpu, Values]:
@@ -63,9 +78,7 @@ def links_in(values: Values) -> tuple[Link, ...] | None:
 
 
 def topology_of(gpu: Gpu, survey: Mapping[Gpu, Values]) -> types.Topology:
-    place = cast(Place | Missing, survey[gpu][PLACE.id])
-    if isinstance(place, Missing):
-        place = Place(cpus=None, paths={})
+    place = _place_in(survey[gpu])
     peers = [
         types.Peer(
             gpu=peer.id,
@@ -76,6 +89,11 @@ def topology_of(gpu: Gpu, survey: Mapping[Gpu, Values]) -> types.Topology:
         if peer is not gpu
     ]
     return types.Topology(gpu=gpu.id, cpus=list(place.cpus) if place.cpus else None, peers=peers)
+
+
+def _place_in(values: Values) -> Place:
+    place = cast(Place | Missing, values[PLACE.id])
+    return Place(cpus=None, paths={}) if isinstance(place, Missing) else place
 
 
 def _links_between(own: Sequence[Link] | None, theirs: Sequence[Link] | None, peer: Gpu) -> list[int] | None:
