@@ -10,7 +10,6 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -24,6 +23,7 @@ from hostengine.collectors.ports import PORTS
 from hostengine.collectors.start import add_collectors
 from hostengine.core.messages import ROOT_FLAG
 from hostengine.daemon import StartError
+from hostengine.daemon.dcgm import NO_REST, DcgmLoader, for_loopback_only
 from hostengine.daemon.local import LocalSocket
 from hostengine.daemon.logs import start_logging
 from hostengine.daemon.ports import MetricsPort, listen, load_tls
@@ -37,7 +37,7 @@ from hostengine.export.page import Page
 from hostengine.hotplug.sysfs import Sysfs
 from hostengine.modules import TABLES, Commands, Modules
 from hostengine.options import Options, parse
-from hostengine.services import Caller, Services
+from hostengine.services import Services
 from hostengine.sim import machine
 from hostengine.store import StoreError
 from hostengine.store.database import Database
@@ -94,7 +94,8 @@ async def _run(options: Options) -> None:
         log.warning("%s", notice)
     chosen = export.inline_counters or counters.load(export.counters or counters.DEFAULT_FILE)
     tls = load_tls(options.tls_cert, options.tls_key) if options.tls_cert else None
-    api_socket = listen(options.listen, "--listen")
+    api_socket = None if options.dcgm.shares_port else listen(options.listen, "--listen")
+    dcgm_socket = listen(options.dcgm.listen, "--dcgm-listen") if options.dcgm.listen else None
     metrics_socket, metrics_address = _metrics_socket(options, systemd)
     metrics = MetricsPort(metrics_socket, export.web_config)
     local_socket = LocalSocket()
@@ -118,14 +119,17 @@ async def _run(options: Options) -> None:
     reloader = Reloader(engine, modules, options)
     page = Page(engine, modules, export, chosen, root)
     services = Services(engine, modules)
-    dcgm = partial(_open_dcgm, services)
+    dcgm = DcgmLoader(services, options.dcgm.trusted, engine.dcgm_refusals).load if options.dcgm.is_on else None
     api = create_app(services, state.token, engine.about.simulated)
     headers = [(SIMULATED_HEADER.encode(), b"true")] if options.simulate else []
     gc.freeze()  # All of this stays, and a full collection that walked it would hold up the loop.
     async with asyncio.TaskGroup() as tasks:
         running = [tasks.create_task(engine.run()), tasks.create_task(systemd.feed_watchdog())]
         await engine.started()
-        serve(api, api_socket, headers, tls, dcgm)
+        if api_socket:
+            serve(api, api_socket, headers, tls, dcgm)
+        if dcgm_socket:
+            serve(for_loopback_only(api) if options.dcgm.shares_port else NO_REST, dcgm_socket, headers, dcgm=dcgm)
         local_socket.serve(partial(serve, api, headers=headers, dcgm=dcgm))
         metrics.open(engine, page, headers)
         for source in page.sources:
@@ -133,6 +137,7 @@ async def _run(options: Options) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _reload, page, reloader)
         log.info("REST API on %s://%s", "https" if tls else "http", join_address(*options.listen))
         log.info("metrics on %s://%s/metrics", "https" if metrics.config.tls else "http", metrics_address)
+        _log_dcgm(options)
         running.append(tasks.create_task(_notify_ready(systemd, modules)))
         await stopping.wait()
         systemd.notify("STOPPING=1")
@@ -152,12 +157,15 @@ async def _notify_ready(systemd: Systemd, modules: Modules) -> None:
     systemd.notify("READY=1")
 
 
-def _open_dcgm(
-    services: Services, transport: asyncio.Transport, caller: Caller, ended: Callable[[], None]
-) -> asyncio.Protocol:
-    from hostengine.dcgm.connection import DcgmConnection
-
-    return DcgmConnection(services, transport, caller, ended)
+def _log_dcgm(options: Options) -> None:
+    dcgm = options.dcgm
+    if dcgm.listen:
+        log.info("DCGM's protocol on %s, in the clear", join_address(*dcgm.listen))
+    elif dcgm.is_on and options.tls_cert:
+        log.info("a port with TLS does not serve DCGM's protocol: its clients need the socket, or --dcgm-listen")
+    if dcgm.trusted:
+        networks = ", ".join(map(str, dcgm.trusted))
+        log.warning("over DCGM's protocol, anyone at %s may change the GPUs, the driver and policies", networks)
 
 
 def _reload(page: Page, reloader: Reloader) -> None:

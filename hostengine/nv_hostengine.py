@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
-from dcgmi_py.locations import API_PORT, SOCKET, is_served, join_address
+from dcgmi_py.locations import API_PORT, SOCKET, is_loopback, is_served, join_address
 from dcgmi_py.version import dcgm_release, dcgm_version
 from hostengine import main as engine
 from hostengine.options.exporter import METRICS_PORT
@@ -51,14 +51,23 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _engine_flags(given: argparse.Namespace) -> list[str]:
-    api = join_address(given.bind_interface.replace("ALL", "0.0.0.0"), given.port)
+    own_flags = shlex.split(os.environ.get("HOSTENGINE_FLAGS", ""))
     metrics = f"127.0.0.1:{_metrics_port()}"  # DCGM's engine opens no port to the network either.
-    flags = ["--listen", api, "--metrics-listen", metrics]
+    flags = [*_listening_flags(given, own_flags), "--metrics-listen", metrics]
     if given.domain_socket or (os.geteuid() == 0 and not is_served(SOCKET)):
         flags += ["--socket", given.domain_socket or SOCKET]
     if given.log_level in ("DEBUG", "VERB"):
         flags.append("--debug")
-    return [*flags, *shlex.split(os.environ.get("HOSTENGINE_FLAGS", ""))]
+    return [*flags, *own_flags]
+
+
+def _listening_flags(given: argparse.Namespace, own_flags: list[str]) -> list[str]:
+    """`-b` opens DCGM's protocol to the network. REST goes there only if the engine's own flags provide for that."""
+    host = given.bind_interface.replace("ALL", "0.0.0.0")
+    address = join_address(host, given.port)
+    if is_loopback(host) or any(flag.startswith(("--tls-cert", "--unsafe-no-tls")) for flag in own_flags):
+        return ["--listen", address]
+    return ["--listen", f"127.0.0.1:{given.port}", "--dcgm-listen", address]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -71,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--version", action="version", version=dcgm_version("Version "))
     add("-n", "--no-daemon", action="store_true", help="stay in the foreground")
     add("-t", "--term", action="store_true", help="end the engine that this command started")
-    add("-p", "--port", type=int, default=API_PORT, help="of the REST API (default %(default)s)")
+    add("-p", "--port", type=int, default=API_PORT, help="of DCGM's protocol and REST (default %(default)s)")
     add("-b", "--bind-interface", metavar="ADDRESS", default="127.0.0.1", help="or ALL (default %(default)s)")
     add("-d", "--domain-socket", metavar="PATH", nargs="?", const="/tmp/nv-hostengine", help="besides the port")
     add("--pid", metavar="FILE", default="/var/run/nvhostengine.pid", help="default %(default)s")
@@ -79,6 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--log-level", metavar="LEVEL", type=str.upper, help="DEBUG and VERB log more")
     add("--log-rotate", action="store_true", help="has no effect")
     add("--home-dir", metavar="DIR", help="has no effect")
+    add("--service-account", metavar="USER", help="has no effect")
     return parser
 
 

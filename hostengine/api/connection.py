@@ -2,13 +2,14 @@
 
 import asyncio
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, cast
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from hostengine.api.accepted import LoadDcgm, Notify
 from hostengine.api.peers import Peer, uid_and_address
 from hostengine.services import Caller, Connection, WireProtocol
 
@@ -22,9 +23,6 @@ PIPELINE = 16  # Requests that may be sent before the first of them is answered.
 
 DCGM_FIRST_BYTE = 0xAD  # No HTTP request starts with it.
 
-Notify = Callable[["HttpConnection"], None]
-OpenDcgm = Callable[[asyncio.Transport, Caller, Callable[[], None]], asyncio.Protocol]
-
 
 class HttpConnection(HttpToolsProtocol):
     """uvicorn alone waits for a request, and for a reader, without end, and queues any number of requests.
@@ -35,6 +33,7 @@ class HttpConnection(HttpToolsProtocol):
     is_dropped = False
     _deadline: asyncio.TimerHandle | None = None
     _stall: asyncio.TimerHandle | None = None
+    _handing_over: asyncio.Task[None] | None = None
     _is_in_head = False
     _is_in_request = False
     _is_malformed = False
@@ -42,7 +41,7 @@ class HttpConnection(HttpToolsProtocol):
     _bytes_without_progress = 0  # The parser holds back an unfinished header, however long it gets.
 
     def __init__(
-        self, link: socket.socket, client: Peer, asked: Notify, ended: Notify, dcgm: OpenDcgm | None, **arguments: Any
+        self, link: socket.socket, client: Peer, asked: Notify, ended: Notify, dcgm: LoadDcgm | None, **arguments: Any
     ) -> None:
         super().__init__(**arguments)
         self._dcgm = dcgm  # Until the first data has come.
@@ -104,7 +103,8 @@ class HttpConnection(HttpToolsProtocol):
         if self.is_dropped or self._is_malformed:
             return
         if self._dcgm and data[0] == DCGM_FIRST_BYTE:
-            self._hand_over(self._dcgm, data)
+            self.transport.pause_reading()
+            self._handing_over = self.loop.create_task(self._hand_over(self._dcgm, data))
             return
         self._dcgm = None
         self._unset_keepalive_if_required()
@@ -181,16 +181,19 @@ class HttpConnection(HttpToolsProtocol):
             self._stall = None
         super().resume_writing()
 
-    def _hand_over(self, open_dcgm: OpenDcgm, data: bytes) -> None:
-        if self._deadline:
-            self._deadline.cancel()
-            self._deadline = None
-        self._connection.persists = False
+    async def _hand_over(self, load: LoadDcgm, data: bytes) -> None:
+        """A connection of DCGM's protocol takes over the transport, and this one's place in the listener."""
+        connect = await load()
+        if self.is_dropped:
+            return
         uid, address = uid_and_address(self._client)
-        caller = Caller(WireProtocol.DCGM, self._connection, uid=uid, address=address)
-        protocol = open_dcgm(self.transport, caller, lambda: self.connection_lost(None))
-        self.transport.set_protocol(protocol)
-        protocol.data_received(data)
+        caller = Caller(WireProtocol.DCGM, Connection(), uid=uid, address=address)
+        successor = connect(self.transport, caller, self._ended)
+        self.transport.set_protocol(cast(asyncio.Protocol, successor))
+        self.connections.discard(self)
+        self._end()
+        self._asked(successor)
+        successor.data_received(data)
 
     def _parse(self, data: bytes) -> None:
         """Java's client and `curl --http2` offer an upgrade. It is declined, and the request is served as it is.

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from hostengine.api.accepted import Accepted
 from hostengine.api.connection import PATIENCE_S, HttpConnection
 from hostengine.api.peers import Peer, peer_of, uid_and_address
 from hostengine.services.callers import share_of_peer
 
 CONNECTIONS = 512
-LISTENERS = 3  # The API's port and its socket, and the metrics port.
+LISTENERS = 3  # The API's port and its socket, and the metrics port. One for DCGM's protocol takes from the free half.
 BATCH = 16  # Accepted in one pass of the loop. A dropped connection frees its descriptor only in a later pass.
 RETRY_S = 0.1
 
@@ -32,7 +33,7 @@ class Listener:
         self._connect = connect
         self._tls = tls
         self._loop = asyncio.get_running_loop()
-        self._by_share: dict[str, dict[HttpConnection, None]] = {}  # The one that has asked last comes last.
+        self._by_share: dict[str, dict[Accepted, None]] = {}  # The one that has asked last comes last.
         self._count = 0
         self._opening: set[asyncio.Task[None]] = set()
         link.setblocking(False)
@@ -70,8 +71,7 @@ class Listener:
     def _admit(self, link: socket.socket, client: Peer) -> None:
         share = share_of_peer(*uid_and_address(client))
         connection = self._connect(link, client, partial(self._renew, share), partial(self._forget, share))
-        self._by_share.setdefault(share, {})[connection] = None
-        self._count += 1
+        self._renew(share, connection)
         opening = self._loop.create_task(self._open(link, connection, self._tls))
         self._opening.add(opening)
         opening.add_done_callback(self._opening.discard)
@@ -91,7 +91,7 @@ class Listener:
         connection.drop()
         link.close()
 
-    def _most_dispensable(self) -> HttpConnection | None:
+    def _most_dispensable(self) -> Accepted | None:
         """One of the caller that has the most. Its newer half is safe, since those may be just about to ask."""
         most = max(self._by_share.values(), key=len)
         connections = list(most)
@@ -101,11 +101,16 @@ class Listener:
             return None
         return next((each for each in candidates if each.is_idle), candidates[-1])
 
-    def _renew(self, share: str, connection: HttpConnection) -> None:
-        connections = self._by_share[share]
-        connections[connection] = connections.pop(connection)
+    def _renew(self, share: str, connection: Accepted) -> None:
+        """Counts the connection, as its caller's newest."""
+        connections = self._by_share.setdefault(share, {})
+        if connection in connections:
+            del connections[connection]
+        else:
+            self._count += 1
+        connections[connection] = None
 
-    def _forget(self, share: str, connection: HttpConnection) -> None:
+    def _forget(self, share: str, connection: Accepted) -> None:
         self._count -= 1
         del self._by_share[share][connection]
         if not self._by_share[share]:

@@ -9,7 +9,8 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.server import ServerState
 
-from hostengine.api.connection import HttpConnection, OpenDcgm
+from hostengine.api.accepted import LoadDcgm
+from hostengine.api.connection import HttpConnection
 from hostengine.api.listener import Listener
 
 KEEP_ALIVE_S = 75  # Over the usual scrape intervals.
@@ -20,7 +21,7 @@ def serve(
     link: socket.socket,
     headers: Sequence[tuple[bytes, bytes]],
     tls: ssl.SSLContext | None = None,
-    dcgm: OpenDcgm | None = None,
+    dcgm: LoadDcgm | None = None,
 ) -> Listener:
     """Start serving. uvicorn's own Server is left out: it takes over the signals, and wakes ten times a second."""
     config = uvicorn.Config(
@@ -35,6 +36,6 @@ def serve(
     )
     state = ServerState()
     state.default_headers = list(headers)
-    return Listener(
-        link, partial(HttpConnection, dcgm=None if tls else dcgm, config=config, server_state=state, app_state={}), tls
-    )
+    if tls:
+        dcgm = None  # libdcgm has no TLS, and nothing on this port may be in the clear.
+    return Listener(link, partial(HttpConnection, dcgm=dcgm, config=config, server_state=state, app_state={}), tls)

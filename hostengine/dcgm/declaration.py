@@ -59,3 +59,7 @@ def command(
         return handler
 
     return declare
+
+
+def served_modules() -> set[int]:
+    return {module for module, _ in COMMANDS}

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
@@ -69,6 +70,7 @@ class Engine:
         self.kernel_log = KernelLog(sysfs.root, self.node.parts)
         self._streams = Streams(self._sample_for_streams, self._is_sampling_behind)
         self.is_stopping = False
+        self.dcgm_refusals: Counter[tuple[str, str]] = Counter()  # By command and reason.
         self._log_read_at = time.monotonic()
         self._unstarted: dict[str, Callable[[], Collector]] = {}  # By part.
         self._waiters: dict[asyncio.Event, Callable[[], object]] = {}

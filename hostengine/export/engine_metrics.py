@@ -98,6 +98,13 @@ def streams(engine: Engine) -> int:
     return engine.streams
 
 
+@METRICS.add("Commands of DCGM's protocol that were not served, not allowed, or failed.", "command", "reason")
+def dcgm_refusals_total(engine: Engine) -> Rows:
+    """The reasons are `not_supported`, `ver_mismatch`, `function_not_found`, `module_not_loaded`, `no_permission` and
+    `exception`. A command that DCGM lacks too is `unknown`."""
+    return ((*labels, count) for labels, count in engine.dcgm_refusals.items())
+
+
 @METRICS.add("1 while XIDs are read from the kernel log.")
 def kernel_log_readable(engine: Engine) -> int:
     """At 0 they come from NVML alone."""

@@ -28,8 +28,9 @@ from hostengine.export.settings import ExportSettings
 from hostengine.modules.repair.settings import Level
 from hostengine.modules.reservations import Quota
 from hostengine.modules.tenants import TenantSettings
-from hostengine.options import config, exporter, values
+from hostengine.options import config, dcgm, exporter, values
 from hostengine.options.config import Config
+from hostengine.options.dcgm import DcgmSettings
 from hostengine.options.values import LOOPBACK, Address
 from hostengine.schedulers.kubernetes.settings import KubernetesSettings
 from hostengine.sim.presets import DEFAULT_PRESET, PRESETS
@@ -45,6 +46,7 @@ class Options:
     metrics_listen: Address
     socket: Path | None  # One that was asked for.
     default_socket: Path | None  # Used if none was asked for. The engine starts even if it cannot have this one.
+    dcgm: DcgmSettings
     state_dir: Path
     host_root: Path
     actions_dir: Path
@@ -145,6 +147,7 @@ def _options(
         metrics_listen=metrics_listen,
         socket=Path(given.socket).absolute() if given.socket else None,
         default_socket=usual_socket if given.socket is None else None,
+        dcgm=dcgm.settings(parser, given),
         state_dir=state_dir,
         host_root=host_root,
         actions_dir=Path(given.actions_dir).absolute(),
@@ -356,5 +359,6 @@ def _parser() -> argparse.ArgumentParser:
         help=f"monitor a simulated machine: {', '.join(PRESETS)} (default {DEFAULT_PRESET}), "
         "or a real one replayed from a file with its `nvidia-smi -q -x`",
     )
+    dcgm.add_flags(parser)
     exporter.add_flags(parser)
     return parser

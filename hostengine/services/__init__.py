@@ -20,6 +20,7 @@ from hostengine.services.jobs import JobService
 from hostengine.services.maintenances import MaintenanceService
 from hostengine.services.node import NodeService
 from hostengine.services.policies import PolicyService
+from hostengine.services.process import ProcessService
 from hostengine.services.profiling import ProfilingService
 from hostengine.services.repairs import RepairService
 from hostengine.services.reservations import ReservationService
@@ -46,6 +47,7 @@ class Services:
         self.maintenances = MaintenanceService(engine, modules, budgets)
         self.node = NodeService(engine, modules, budgets)
         self.policies = PolicyService(engine, modules, budgets)
+        self.process = ProcessService(engine, modules, budgets)
         self.profiling = ProfilingService(engine, modules, budgets)
         self.repairs = RepairService(engine, modules, budgets)
         self.reservations = ReservationService(engine, modules, budgets)

@@ -31,6 +31,7 @@ class Caller:
     uid: int | None = None  # On the Unix socket only. Over TCP it would be that of the last proxy.
     address: str | None = None  # Over TCP only.
     has_own_address: bool = False  # It calls from the very address at which it has reached the engine.
+    is_trusted: bool = False  # It speaks DCGM's protocol, from a network in --dcgm-allow-changes.
 
     @cached_property
     def is_admin(self) -> bool:
@@ -46,6 +47,8 @@ class Caller:
     @cached_property
     def share(self) -> str:
         """Whose share of each limit it uses."""
+        if self.is_trusted:
+            return LOOPBACK_SHARE  # What it keeps has no owner, and so is counted there.
         return ADMIN_SHARE if self.is_admin else share_of_peer(self.uid, self.address)
 
     @property

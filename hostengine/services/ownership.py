@@ -70,7 +70,7 @@ def _is_own(caller: Caller, thing: Owned) -> bool:
     """What is kept with no owner belongs to all of loopback, whose callers cannot be told apart."""
     if thing.connection is not None:
         return thing.connection == caller.connection.id
-    is_local = caller.uid is not None or caller.is_loopback
+    is_local = caller.uid is not None or caller.is_loopback or caller.is_trusted
     return is_local and thing.owner == caller.owner
 
 
@@ -89,7 +89,7 @@ def require_unused_by_admin(caller: Caller, definitions: Definitions, group_id: 
     if (
         any(watch.owner is None for watch in watches)
         or any(watch and watch.expires is None for watch in (health_watch, process_watch))
-        or group_id in definitions.rows(policy.POLICIES)
+        or (group_id in definitions.rows(policy.POLICIES) and not is_allowed(caller, "delete_policy"))
     ):
         raise not_yours(f"what is declared on group {group_id}")
 

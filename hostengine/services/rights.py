@@ -16,7 +16,8 @@ class Role(Enum):
     SOCKET_USER = auto()
     LOCAL_REST_CLIENT = auto()  # Over TCP, from this machine.
     DCGM_CLIENT = auto()
-    LOOPBACK_DCGM_CLIENT = auto()
+    LOOPBACK_DCGM_CLIENT = auto()  # A trusted one has this role too.
+    TRUSTED_DCGM_CLIENT = auto()
 
 
 class Right(NamedTuple):
@@ -36,6 +37,7 @@ def change_by(*roles: Role) -> Right:
 READ = read_by(Role.ANYONE)
 ADMIN_READ = read_by()
 ADMIN_CHANGE = change_by()
+TRUSTED_CHANGE = change_by(Role.TRUSTED_DCGM_CLIENT)
 OWN_GROUP = change_by(Role.SOCKET_USER, Role.DCGM_CLIENT)
 OWN_WATCH = change_by(Role.DCGM_CLIENT)
 OWN_JOB = change_by(Role.SOCKET_USER, Role.LOOPBACK_DCGM_CLIENT)
@@ -50,10 +52,14 @@ RIGHTS = {
     "get_gpu": READ,
     "list_instances": READ,
     "list_slots": READ,
-    "detach_driver": ADMIN_CHANGE,
-    "attach_driver": ADMIN_CHANGE,
+    "detach_driver": TRUSTED_CHANGE,
+    "attach_driver": TRUSTED_CHANGE,
     "forget_entity": ADMIN_CHANGE,
     "forget_slot": ADMIN_CHANGE,
+    # The engine's own process.
+    "get_engine_memory": READ,
+    "get_engine_cpu": READ,
+    "set_debug_log": ADMIN_CHANGE,
     # Maintenances.
     "get_maintenance": ADMIN_READ,
     "begin_maintenance": ADMIN_CHANGE,
@@ -87,7 +93,7 @@ RIGHTS = {
     "list_injections": READ,
     "list_events": READ,
     "stream_events": READ,
-    "inject": ADMIN_CHANGE,
+    "inject": TRUSTED_CHANGE,
     "remove_injections": ADMIN_CHANGE,
     # Health and policies.
     "get_health": READ,
@@ -97,15 +103,15 @@ RIGHTS = {
     "get_policy": READ,
     "set_health_watch": change_by(Role.LOOPBACK_DCGM_CLIENT),
     "acknowledge": ADMIN_CHANGE,
-    "set_policy": ADMIN_CHANGE,
-    "delete_policy": ADMIN_CHANGE,
+    "set_policy": TRUSTED_CHANGE,
+    "delete_policy": TRUSTED_CHANGE,
     "send_test_messages": ADMIN_CHANGE,
     # Configuration.
     "get_config": READ,
     "get_group_config": READ,
     "list_config_targets": READ,
-    "set_config": ADMIN_CHANGE,
-    "enforce_config": ADMIN_CHANGE,
+    "set_config": TRUSTED_CHANGE,
+    "enforce_config": TRUSTED_CHANGE,
     "forget_config": ADMIN_CHANGE,
     # Topology and profiling.
     "get_topology": READ,
@@ -117,8 +123,8 @@ RIGHTS = {
     "get_profiling": READ,
     "get_gpu_profiling": READ,
     "select": ADMIN_CHANGE,
-    "pause_profiling": ADMIN_CHANGE,
-    "resume_profiling": ADMIN_CHANGE,
+    "pause_profiling": TRUSTED_CHANGE,
+    "resume_profiling": TRUSTED_CHANGE,
     # Reservations. Over TCP, the caller's process shows whose one is.
     "list_reservations": READ,
     "get_reservation": READ,
@@ -135,14 +141,14 @@ RIGHTS = {
     "delete_job": OWN_JOB,
     "watch_processes": OWN_JOB,
     "unwatch_processes": OWN_JOB,
-    "delete_jobs": ADMIN_CHANGE,
+    "delete_jobs": TRUSTED_CHANGE,
     # Diagnostics.
     "list_diagnostic_tests": READ,
     "list_diagnostics": READ,
     "get_diagnostic": READ,
     "list_leases": READ,
-    "start_diagnostic": ADMIN_CHANGE,
-    "stop_diagnostic": ADMIN_CHANGE,
+    "start_diagnostic": TRUSTED_CHANGE,
+    "stop_diagnostic": TRUSTED_CHANGE,
     "take_lease": ADMIN_CHANGE,
     "renew_lease": ADMIN_CHANGE,
     "start_lease": ADMIN_CHANGE,
@@ -210,6 +216,8 @@ def _roles_of(caller: Caller) -> set[Role]:
         roles.add(Role.LOCAL_REST_CLIENT)
     if caller.protocol is WireProtocol.DCGM:
         roles.add(Role.DCGM_CLIENT)
-        if caller.is_loopback:
+        if caller.is_loopback or caller.is_trusted:
             roles.add(Role.LOOPBACK_DCGM_CLIENT)
+        if caller.is_trusted:
+            roles.add(Role.TRUSTED_DCGM_CLIENT)
     return roles

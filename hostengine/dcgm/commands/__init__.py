@@ -1,5 +1,6 @@
 """The commands that are served. Each only translates between a struct and the services."""
 
+from hostengine.dcgm.commands import engine as engine
 from hostengine.dcgm.commands import entities as entities
 from hostengine.dcgm.commands import field_groups as field_groups
 from hostengine.dcgm.commands import groups as groups
