@@ -139,7 +139,11 @@ class FieldGroup(Lifetime):
     fields: list[int]
 
 
-class Watch(Lifetime):
+class OnOneEntity(TypedDict, total=False):
+    member: str  # In place of the group. A GPU goes by its UUID.
+
+
+class Watch(Lifetime, OnOneEntity):
     id: int
     group: int
     fields: list[int]

@@ -91,9 +91,13 @@ def create_watch(
 ) -> Definitions:
     old = node.definitions
     _require_watchable(node, group)
-    _require_room(old.watches, limits.WATCHES, "watches")
+    require_room_for_watch(old)
     watch = Watch(old.last_watch + 1, group, fields, interval_s, max_age_s, **asdict(owned))
     return within_budget(node, replace(old, watches={**old.watches, watch.id: watch}, last_watch=watch.id))
+
+
+def require_room_for_watch(definitions: Definitions) -> None:
+    _require_room(definitions.watches, limits.WATCHES, "watches")
 
 
 def delete_watch(node: Node, watch_id: int) -> Definitions:

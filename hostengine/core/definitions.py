@@ -71,6 +71,8 @@ class Watch(Owned):
     fields: tuple[int, ...]
     interval_s: float
     max_age_s: float
+    member: str | None = None  # It is on this one entity, and not on its group.
+    is_by_field: bool = False  # Its owner adds and removes fields: see field_watches.py.
 
 
 def _check_id(key: int, item: Group | FieldGroup | Watch) -> None:

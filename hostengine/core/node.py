@@ -76,6 +76,7 @@ class Node(NodeView):
         self.config_status: ConfigStatus | None = None  # None without a configuration file.
         self.open_faults: list[OpenFault] = []  # Health keeps this up to date.
         self.injections: dict[Entity, dict[int, tuple[Value, float]]] = {}  # Each field's value, and when it expires.
+        self.injected_at: dict[tuple[Entity, int], float] = {}  # When each field was last injected.
         self.lags: dict[Binding, float] = {}
         self.scans: dict[Entity, Scanned] = {}  # The latest, of each entity that a collector scans.
         self.scan_count = 0

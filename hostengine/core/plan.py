@@ -51,7 +51,9 @@ def plan_histories(definitions: Definitions, members: Mapping[Entity, str | None
     histories: Histories = {entity: {} for entity in members}
     for watch in definitions.watches.values():
         fields = FIELDS.keys() & watch.fields  # A later release may have stored a field that this one lacks.
-        if watch.group == ALL_GPUS:
+        if watch.member:
+            watched = [entity for entity, member in members.items() if member == watch.member]
+        elif watch.group == ALL_GPUS:
             watched = [entity for entity in members if entity == entity.device]
         elif watch.group == ALL_SWITCHES:
             watched = [entity for entity in members if entity.kind == NVSWITCH]

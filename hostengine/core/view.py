@@ -39,6 +39,7 @@ class NodeView:
     xids: XidCounter
     open_faults: list[OpenFault]
     injections: dict[Entity, dict[int, tuple[Value, float]]]
+    injected_at: dict[tuple[Entity, int], float]
     thresholds: Mapping[str, Mapping[str, float]]
     booted_at: float
     is_fabric_shared = False  # Fabric Manager links only the GPUs of its active partitions.

@@ -1,9 +1,13 @@
 """Field values as DCGM's clients take them: their types, their blanks, and their entries in a buffer."""
 
+import ctypes
 import struct
 from enum import IntEnum
 
-from hostengine.core.fields import FIELDS, Missing, Value
+from hostengine.core.fields import FIELDS, XID, Missing, Value
+from hostengine.dcgm.framing import BODY_BYTES
+from hostengine.dcgm.layouts import Struct, rows
+from hostengine.dcgm.members import cut
 from hostengine.dcgm.status import Status
 
 INT32_BLANK = 0x7FFFFFF0
@@ -93,9 +97,16 @@ def microseconds(seconds: float) -> int:
     return round(seconds * 1e6)
 
 
+def buffer_bytes(name: str, message: Struct) -> int:
+    """The room for entries after a message that lacks its buffer. Some structs are larger than a body may be."""
+    return min(rows()[name].size, BODY_BYTES) - ctypes.sizeof(message)
+
+
 def entry(pair: tuple[int, int], field: int, time_us: int, value: Value) -> bytes:
     """`pair` has the entity's kind and id, as the client gave them."""
     kind = type_of(field)
+    if field == XID.id and value == 0:  # DCGM's clients take any number there for an error.
+        value = Missing.NO_SAMPLE
     if isinstance(value, Missing):
         return _entry(pair, field, kind, STATUS_OF_REASON[value], time_us, _blank(field, kind, blank_of(value)))
     if kind is FieldType.INT64:
@@ -103,7 +114,7 @@ def entry(pair: tuple[int, int], field: int, time_us: int, value: Value) -> byte
     elif kind is FieldType.DOUBLE:
         data = _DOUBLE.pack(value)
     elif kind is FieldType.STRING:
-        data = str(value).encode(errors="replace")[: TEXT_BYTES - 1].decode(errors="ignore").encode() + b"\0"
+        data = cut(str(value), TEXT_BYTES) + b"\0"
     else:
         try:
             data = _clock_sets(str(value)) if field == SUPPORTED_CLOCKS else _mask(str(value))

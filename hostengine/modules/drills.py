@@ -14,6 +14,7 @@ def inject(node: Node, gpu: Gpu, field: Field, given: Value, duration_s: float, 
     require_range("duration_s", duration_s, 1, limits.INJECTION_S)
     value = _convert(field, given)
     node.injections.setdefault(gpu.entity, {})[field.id] = (value, now + duration_s)
+    node.injected_at[gpu.entity, field.id] = now
     text = f"has the injected value {value!r} for {field.name}, for {duration_s:g} s"
     node.notices.append(gpu.notice("value_injected", text, field=field.id, value=value, duration_s=duration_s))
     if field is XID:

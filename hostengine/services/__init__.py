@@ -28,6 +28,7 @@ from hostengine.services.samples import SampleService
 from hostengine.services.topology import TopologyService
 from hostengine.services.turns import Turns
 from hostengine.services.usage import UsageService
+from hostengine.services.values import ValueService
 from hostengine.services.watches import WatchService
 
 __all__ = ["Caller", "Connection", "Services", "TokenCheck", "WireProtocol"]
@@ -54,6 +55,7 @@ class Services:
         self.samples = SampleService(engine, modules, budgets)
         self.topology = TopologyService(engine, modules, budgets)
         self.usage = UsageService(engine, modules, budgets)
+        self.values = ValueService(engine, modules, budgets)
         self.watches = WatchService(engine, modules, budgets)
         self._turns = Turns()
 

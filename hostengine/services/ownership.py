@@ -66,7 +66,7 @@ class Ownership:
         self._engine.refresh()
 
 
-def _is_own(caller: Caller, thing: Owned) -> bool:
+def is_own(caller: Caller, thing: Owned) -> bool:
     """What is kept with no owner belongs to all of loopback, whose callers cannot be told apart."""
     if thing.connection is not None:
         return thing.connection == caller.connection.id
@@ -75,7 +75,7 @@ def _is_own(caller: Caller, thing: Owned) -> bool:
 
 
 def require_own(caller: Caller, thing: Owned, name: str) -> None:
-    if not caller.is_admin and not _is_own(caller, thing):
+    if not caller.is_admin and not is_own(caller, thing):
         raise not_yours(name)
 
 

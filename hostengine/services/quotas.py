@@ -96,7 +96,9 @@ class Quotas:
             members = max(members, len(self._node.inventory.gpus))
         devices = Counter(known.entity.kind for known in self._node.known if known.entity == known.entity.device)
         for field in FIELDS.keys() & watch.fields:
-            if watch.group in BUILT_IN_GROUPS:
+            if watch.member:
+                yield field, 1
+            elif watch.group in BUILT_IN_GROUPS:
                 yield field, max(1, sum(devices[kind] for kind in FIELDS[field].kinds))
             else:
                 yield field, max(1, members)

@@ -1,22 +1,27 @@
 """Fields, field groups and watches."""
 
+import time
 from collections.abc import Sequence
 from typing import Annotated
 
 import pydantic
 
 from dcgmi_py import types
-from hostengine.core import changes, limits
+from hostengine.core import changes, field_watches, limits
 from hostengine.core.definitions import Definitions, FieldGroup, Owned, Watch
-from hostengine.core.fields import Field, all_fields, find_field
+from hostengine.core.fields import FIELDS, Field, all_fields, field_ids, find_field
 from hostengine.core.node import Node
 from hostengine.core.plan import LiveWatch
+from hostengine.engine.loop import FIRST_READING_S
 from hostengine.services.callers import Caller
-from hostengine.services.inputs import Input, Interval, SomeNames, require_valid
-from hostengine.services.ownership import lifetime_view, require_own
+from hostengine.services.inputs import Input, Interval, Names, SomeNames, require_valid
+from hostengine.services.ownership import is_own, lifetime_view, require_own
 from hostengine.services.service import Service
 
 DCGM_FIELD_IDS = range(1, 1534)  # As of 4.6.
+
+
+MaxAge = Annotated[float, pydantic.Field(ge=0, le=limits.MAX_AGE_S)]
 
 
 class NewFieldGroup(Input):
@@ -31,7 +36,13 @@ class NewWatch(Input):
     fields: SomeNames | None = None
     field_group: int | None = None
     interval_s: Interval
-    max_age_s: Annotated[float, pydantic.Field(ge=0, le=limits.MAX_AGE_S)]
+    max_age_s: MaxAge
+
+
+class FieldWatch(Input):
+    fields: Names
+    interval_s: Interval
+    max_age_s: MaxAge
 
 
 class WatchService(Service):
@@ -96,6 +107,44 @@ class WatchService(Service):
             require_own(caller, self._node.definitions.watch(watch), f"watch {watch}")
         await self._engine.change(lambda node: changes.delete_watch(node, watch))
 
+    async def watch_fields(self, caller: Caller, target: int | str, new: FieldWatch) -> None:
+        """On a group, by its id, or on an entity, by its name. Returns once they have been read for the first time."""
+
+        def change(node: Node, owned: Owned) -> Definitions:
+            return field_watches.watch(node, target, field_ids(new.fields), new.interval_s, new.max_age_s, owned)
+
+        await self._budgets.ownership.create(caller, "keep_watch", change)
+        await self._wait_for_readings(caller)
+
+    async def unwatch_fields(self, caller: Caller, target: int | str, fields: Sequence[int]) -> None:
+        """Ends only what the caller has asked of `watch_fields`."""
+
+        def change(node: Node, owned: Owned) -> Definitions:
+            return field_watches.unwatch(node, target, set(fields), owned)
+
+        await self._budgets.ownership.create(caller, "keep_watch", change)
+
+    async def get_first_readings(self, caller: Caller) -> None:
+        """Waits, briefly, until all that the caller watches has been tried, as on a GPU that has just attached."""
+        await self._wait_for_readings(caller)
+
+    async def _wait_for_readings(self, caller: Caller) -> None:
+        node = self._node
+        own = [each.id for each in node.definitions.watches.values() if each.is_by_field and is_own(caller, each)]
+
+        def has_read(watch: Watch | None) -> bool:
+            if not watch:
+                return True
+            entities = node.registry.with_members([watch.member]) if watch.member else node.entities(watch.group)
+            return node.has_read(entities, FIELDS.keys() & watch.fields, time.monotonic())
+
+        def has_read_all() -> bool:
+            while own and has_read(node.definitions.watches.get(own[-1])):
+                own.pop()
+            return not own
+
+        await self._engine.until(has_read_all, FIRST_READING_S)
+
 
 def _field_view(field: Field) -> types.Field:
     return types.Field(
@@ -115,6 +164,7 @@ def _field_group_view(group: FieldGroup) -> types.FieldGroup:
 
 
 def _watch_view(watch: Watch) -> types.Watch:
+    on_one = types.OnOneEntity(member=watch.member) if watch.member else types.OnOneEntity()
     return types.Watch(
         id=watch.id,
         group=watch.group,
@@ -122,4 +172,5 @@ def _watch_view(watch: Watch) -> types.Watch:
         interval_s=watch.interval_s,
         max_age_s=watch.max_age_s,
         **lifetime_view(watch),
+        **on_one,
     )

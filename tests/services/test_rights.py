@@ -30,7 +30,7 @@ READS = {name for name in OPERATIONS if name.startswith(("get_", "list_", "strea
     "get_maintenance",
 }
 GROUPS = {"create_group", "delete_group", "add_to_group", "remove_from_group"}
-WATCHES = {"create_field_group", "delete_field_group", "create_watch", "delete_watch"}
+WATCHES = {"create_field_group", "delete_field_group", "create_watch", "delete_watch", "watch_fields", "unwatch_fields"}
 JOBS = {"start_job", "stop_job", "delete_job", "watch_processes", "unwatch_processes"}
 RESERVATIONS = {"reserve", "end_reservation"}
 

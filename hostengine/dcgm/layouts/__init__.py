@@ -45,7 +45,11 @@ def layout(name: str, without_last: bool = False) -> Struct:
     text = rows()[name].members
     base = ctypes.Union if " | " in text else ctypes.Structure
     members = [_member(each) for each in re.split(r", | \| ", text)]
-    return type(name, (base,), {"_fields_": members[:-1] if without_last else members})
+    if without_last:
+        last, kind = members.pop()
+        if issubclass(kind, ctypes.Structure):  # The buffer is at the end of that.
+            members.append((last, layout(kind.__name__, without_last=True)))
+    return type(name, (base,), {"_fields_": members})
 
 
 def version_word(name: str, number: int) -> int:
