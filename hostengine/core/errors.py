@@ -50,6 +50,15 @@ class Refusal(Exception):
         self.code = code
 
 
+class SettingRefusal(Refusal):
+    """It is about one setting of one GPU."""
+
+    def __init__(self, code: Code, message: str, gpu: int, setting: str) -> None:
+        super().__init__(code, message)
+        self.gpu = gpu
+        self.setting = setting
+
+
 def quoted(text: object) -> str:
     """A caller's text, made safe and short enough to stand in a message."""
     shown = repr(text)

@@ -7,10 +7,13 @@ from hostengine.core.declared import refuse_if_declared
 from hostengine.core.definitions import Definitions
 from hostengine.core.node import Node
 from hostengine.modules import health
+from hostengine.modules.health.documents import MAX_INTERVAL_S as MAX_INTERVAL_S
+from hostengine.modules.health.documents import MIN_INTERVAL_S as MIN_INTERVAL_S
 from hostengine.services.callers import Caller
 from hostengine.services.inputs import Input
 from hostengine.services.names import hide_tenants
-from hostengine.services.ownership import expiry_time, not_yours
+from hostengine.services.ownership import expiry_time, not_yours, require_own
+from hostengine.services.rights import authorize
 from hostengine.services.service import Service
 
 
@@ -35,6 +38,11 @@ class HealthService(Service):
                 if changed is not node.definitions:
                     refuse_if_declared(node.definitions, "health_watches", group)
                 return changed
+            target = node.definitions.group(group)
+            if target.connection is None:
+                authorize(caller, "keep_health_watch")
+            else:  # The watch ends with the group.
+                require_own(caller, target, f"group {group}")
             changed = health.set_watch(node, group, new.systems, new.interval_s, expiry_time())
             existing = self._modules.health.declared(group)
             if not existing or existing.expires is not None:

@@ -107,10 +107,12 @@ RIGHTS = {
     "get_health_watch": READ,
     "list_incidents": READ,
     "get_policy": READ,
-    "set_health_watch": change_by(Role.LOOPBACK_DCGM_CLIENT),
+    "stream_violations": READ,
+    "set_health_watch": OWN_WATCH,
     "acknowledge": ADMIN_CHANGE,
     "set_policy": TRUSTED_CHANGE,
     "delete_policy": TRUSTED_CHANGE,
+    "amend_policy": TRUSTED_CHANGE,
     "send_test_messages": ADMIN_CHANGE,
     # Configuration.
     "get_config": READ,
@@ -176,6 +178,7 @@ RIGHTS = {
     "keep_group": change_by(Role.SOCKET_USER, Role.LOOPBACK_DCGM_CLIENT),
     "keep_field_group": change_by(Role.LOOPBACK_DCGM_CLIENT),
     "keep_watch": change_by(Role.LOOPBACK_DCGM_CLIENT),
+    "keep_health_watch": change_by(Role.LOOPBACK_DCGM_CLIENT),
     "see_secrets": ADMIN_READ,
     "see_all_processes": ADMIN_READ,
 }

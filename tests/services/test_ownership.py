@@ -109,6 +109,18 @@ async def test_loopback_cannot_weaken_an_admins_health_watch(site):
     assert site.node.definitions.rows(health.WATCHES)[0].expires is None
 
 
+async def test_any_dcgm_client_may_watch_the_health_of_a_group_that_ends_with_its_connection(site):
+    remote = dcgm(address=REMOTE)
+    group = await site.group(remote, 0)
+    assert await watch_health(site, remote, group, "pcie") == ["pcie"]
+    with refused(Code.UNAUTHORIZED, "not yours"):
+        await watch_health(site, loopback(), group)
+    with refused(Code.UNAUTHORIZED, "keep_health_watch"):
+        await watch_health(site, remote, 0, "pcie")
+    remote.connection.close()
+    assert site.node.definitions.rows(health.WATCHES) == {}
+
+
 async def test_loopback_cannot_weaken_an_admins_process_watch(site):
     service = site.services.jobs
     await service.watch_processes(loopback(), 0, NewProcessWatch())

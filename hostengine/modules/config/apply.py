@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from hostengine.core.errors import Code, Refusal
+from hostengine.core.errors import Code, Refusal, SettingRefusal
 from hostengine.core.fields import Missing, Value
 from hostengine.core.inventory import Gpu
 from hostengine.core.messages import SettingValue
@@ -37,7 +37,7 @@ async def read_and_check(engine: Engine, wanted: Mapping[Gpu, Settings]) -> dict
             try:
                 check(gpu, name, value, before[gpu])
             except Refusal as refusal:
-                raise Refusal(refusal.code, f"{refusal}. Nothing was changed") from None
+                raise SettingRefusal(refusal.code, f"{refusal}. Nothing was changed", gpu.id, name) from None
     return before
 
 
@@ -65,7 +65,7 @@ async def apply_all(
                     raise
     except Refusal as refusal:
         outcome = await _roll_back(engine, undo)
-        raise Refusal(refusal.code, f"{refusal}. {outcome}") from None
+        raise SettingRefusal(refusal.code, f"{refusal}. {outcome}", gpu.id, name) from None
     return after
 
 

@@ -7,7 +7,7 @@ from math import inf
 
 from hostengine.core.definitions import Definitions
 from hostengine.core.entity import Entity, State
-from hostengine.core.errors import Code, Refusal
+from hostengine.core.errors import Code, Refusal, SettingRefusal
 from hostengine.core.fields import Missing
 from hostengine.core.host import Binding
 from hostengine.core.inventory import Gpu
@@ -125,7 +125,7 @@ class DeclaredSettings(Module):
         for name in settings:
             if name in self._settings(gpu):
                 what = f"{name} of GPU {gpu.id} is declared in {self._file}"
-                raise Refusal(Code.CONFLICT, f"{what}: change it there, and reload the engine")
+                raise SettingRefusal(Code.CONFLICT, f"{what}: change it there, and reload the engine", gpu.id, name)
 
     async def enforce(self, gpus: Sequence[Gpu], timeout_s: float) -> None:
         """Raises a Refusal for the first that is not made. The others are made all the same."""
@@ -137,9 +137,11 @@ class DeclaredSettings(Module):
         for gpu in gpus:
             for name, setting in self._settings(gpu).items():
                 if setting.is_due:
-                    raise Refusal(Code.NO_ANSWER, f"the declared {name} of GPU {gpu.id} is not yet made")
+                    message = f"the declared {name} of GPU {gpu.id} is not yet made"
+                    raise SettingRefusal(Code.NO_ANSWER, message, gpu.id, name)
                 if setting.unmet and setting.rule == SETTING_REFUSED:
-                    raise Refusal(Code.CONFIG_FAILED, f"the declared {name} is not in force: {setting.unmet.detail}")
+                    message = f"the declared {name} is not in force: {setting.unmet.detail}"
+                    raise SettingRefusal(Code.CONFIG_FAILED, message, gpu.id, name)
 
     def awaited(self) -> list[Gpu]:
         """The GPUs whose settings are about to be made. One that has refused, or does not answer, is not among them."""

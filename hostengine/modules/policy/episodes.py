@@ -49,6 +49,7 @@ class OpenEpisode:
     binding_id: str | None = None
     is_failure: bool = False
     is_restored: bool = False  # This engine has not seen it violated.
+    latest: tuple[float, PolicyViolation] | None = None  # With the time at which it was seen.
 
     def was_rebound(self, monitor: Monitor) -> bool:
         return self.binding_id not in (None, monitor.binding_id)
@@ -102,6 +103,7 @@ class Episodes:
             state.triggered = ()
             state.is_failure = violation.is_failure
         state.is_restored = False
+        state.latest = (now, violation)
         state.violated_at = now
         state.description = description
         state.binding_id = monitor.binding_id

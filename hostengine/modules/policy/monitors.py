@@ -22,6 +22,7 @@ class PolicyViolation(NamedTuple):
     text: str
     xid: int | None = None
     is_drill: bool = False
+    fields: Mapping[int, float] = {}  # The parts of a limit's sum, or the counters that rose.
     # These are an incident's, or a repair's.
     rule: str | None = None
     is_failure: bool = False
@@ -79,6 +80,9 @@ class FieldMonitor(Monitor):
     def _note(self, values: Mapping[int, Value], now: float) -> None:
         pass
 
+    def _known(self, evidence: Evidence) -> dict[int, float]:
+        return {field: value for field in self.condition.fields if (value := evidence.get(field)) is not None}
+
     def _check(self, evidence: Evidence) -> PolicyViolation | None:
         raise NotImplementedError
 
@@ -93,7 +97,8 @@ class LimitMonitor(FieldMonitor):
             comparison = f"under the limit of {self._with_unit(condition.below)}"
         else:
             return None
-        return PolicyViolation(total, f"{self._with_unit(total)} is {comparison} on {condition.label}")
+        text = f"{self._with_unit(total)} is {comparison} on {condition.label}"
+        return PolicyViolation(total, text, fields=self._known(evidence))
 
     def _with_unit(self, value: float) -> str:
         unit = FIELDS[self.condition.fields[0]].unit
@@ -117,7 +122,8 @@ class CounterMonitor(FieldMonitor):
         if not rise:
             return None
         total = evidence.total(self.condition.fields)
-        return PolicyViolation(total, f"{self.condition.label} rose by {rise:.15g}, to {total:.15g}")
+        risen = {field: value for field, value in self._known(evidence).items() if evidence.latest_rise([field])}
+        return PolicyViolation(total, f"{self.condition.label} rose by {rise:.15g}, to {total:.15g}", fields=risen)
 
 
 class XidMonitor(Monitor):
