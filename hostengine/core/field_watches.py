@@ -3,7 +3,7 @@
 The fields that one owner watches in the same place, at the same interval and for the same time, share one watch.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
@@ -30,7 +30,13 @@ def find_place(node: Node, target: int | str) -> Place:
 
 
 def watch(
-    node: Node, target: int | str, fields: tuple[int, ...], interval_s: float, max_age_s: float, owned: Owned
+    node: Node,
+    target: int | str,
+    fields: tuple[int, ...],
+    interval_s: float,
+    max_age_s: float,
+    owned: Owned,
+    affordable_age: Callable[[Definitions, Watch], float],
 ) -> Definitions:
     """A group whose members are detached can be watched, and is sampled once they are back."""
     place = find_place(node, target)
@@ -39,13 +45,15 @@ def watch(
     if not fields:
         return node.definitions
     old = unwatch(node, target, fields, owned)
+    new = Watch(old.last_watch + 1, place.group, fields, interval_s, max_age_s, place.member, True, **asdict(owned))
+    max_age_s = affordable_age(old, new)
     alike = (each for each in _own(old, place, owned) if (each.interval_s, each.max_age_s) == (interval_s, max_age_s))
     shared = next(alike, None)
     if shared:
         new = replace(shared, fields=shared.fields + fields, expires=owned.expires)
     else:
         changes.require_room_for_watch(old)
-        new = Watch(old.last_watch + 1, place.group, fields, interval_s, max_age_s, place.member, True, **asdict(owned))
+        new = replace(new, max_age_s=max_age_s)
     watches = {**old.watches, new.id: new}
     return changes.within_budget(node, replace(old, watches=watches, last_watch=max(old.last_watch, new.id)))
 

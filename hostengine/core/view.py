@@ -5,7 +5,7 @@ from math import inf
 from typing import TypeVar, cast
 
 from hostengine.core.cache import MIN_FRESH_S, Cache
-from hostengine.core.definitions import ALL_GPUS, ALL_SWITCHES, Definitions
+from hostengine.core.definitions import ALL_GPUS, ALL_SWITCHES, Definitions, Watch
 from hostengine.core.description import Description
 from hostengine.core.entity import GPU, NVSWITCH, Entity, State
 from hostengine.core.fields import FIELDS, XID, Kind, Missing, Value, find_field
@@ -148,6 +148,13 @@ class NodeView:
         if watch.group == ALL_GPUS:
             return [entity for entity in self.present if entity == entity.device]
         return self.devices(watch.group) if self.definitions.has_group(watch.group) else []
+
+    def covered_by(self, watch: Watch) -> list[Entity]:
+        if watch.member:
+            return self.registry.with_members([watch.member])
+        if watch.group == ALL_GPUS:
+            return [entity for entity in self.present if entity == entity.device]
+        return self.entities(watch.group)
 
     # What they measure.
 

@@ -10,7 +10,7 @@ from hostengine.core.definitions import BUILT_IN_GROUPS, Definitions, Owned, Wat
 from hostengine.core.errors import Code, Refusal
 from hostengine.core.fields import FIELDS
 from hostengine.core.node import Node
-from hostengine.core.plan import series_bytes
+from hostengine.core.plan import history_bytes, plan_histories, series_bytes
 from hostengine.core.shares import Shares, require_quota, share_of_owner
 
 MIB = 2**20
@@ -70,6 +70,19 @@ class Quotas:
                 f"its history would take {added_bytes / MIB:.1f} MiB, and {share} has {allowed_bytes / MIB:.1f} MiB "
                 "left: use a longer interval_s, a shorter max_age_s, or fewer fields or GPUs",
             )
+
+    def affordable_age(self, share: str, definitions: Definitions, watch: Watch) -> float:
+        """Its age, halved until its history takes no more than half of what the caller has left."""
+        room = limits.HISTORY_BYTES - history_bytes(plan_histories(definitions, self._node.sources))
+        if watch.owner is not None:
+            room = min(room, self._history(definitions).room(share))
+        series = list(self._series(definitions, watch))
+        age_s = watch.max_age_s
+        while age_s > 2 * watch.interval_s:
+            if sum(count * series_bytes(field, watch.interval_s, age_s) for field, count in series) <= room / 2:
+                break
+            age_s /= 2
+        return age_s
 
     def _values(self, definitions: Definitions) -> Shares:
         values = Shares(limits.STREAMED_VALUES_PER_S)

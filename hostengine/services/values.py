@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hostengine.core.entity import GPU, Entity, State
 from hostengine.core.errors import Code, Refusal
-from hostengine.core.fields import FIELDS, Kind, Missing, Value, field_ids, find_field, named
+from hostengine.core.fields import FIELDS, XID, Kind, Missing, Value, field_ids, find_field, named
 from hostengine.core.names import find_entity, require_attached
 from hostengine.core.plan import LiveWatch, source_of
 from hostengine.engine.loop import FIRST_READING_S
@@ -30,7 +30,7 @@ class Timed(NamedTuple):
 
 class Sampling(NamedTuple):
     interval_s: float
-    ages: dict[float, float]  # For each interval that it is watched at, how long those samples are kept.
+    watches: list[tuple[float, float]]  # The interval and the age of each. What the engine samples for itself has none.
     latest: Value
 
 
@@ -51,12 +51,16 @@ class ValueService(Service):
         return latest
 
     async def get_sampling(self, caller: Caller, entity: str | None, field: int) -> Sampling:
+        node = self._node
         found = self._sampled_entity(entity, field)
         source = source_of(found, field) or found
-        series = self._node.cache.of(source)[field]
-        ages = {interval_s: history.max_age_s for interval_s, history in series.histories.items()}
-        latest, _ = self._node.shown(found, field, time.monotonic())
-        return Sampling(self._node.intervals(source).get(field, 0), ages, latest)
+        watches = [
+            (watch.interval_s, watch.max_age_s)
+            for watch in node.definitions.watches.values()
+            if field in watch.fields and any(source_of(each, field) == source for each in node.covered_by(watch))
+        ]
+        latest, _ = node.shown(found, field, time.monotonic())
+        return Sampling(node.intervals(source).get(field, 0), watches, latest)
 
     async def list_values(self, caller: Caller, entity: str | None, field: int, since: float) -> TimedPages:
         """The history in pages, oldest first. During a drill it has the injected value."""
@@ -82,7 +86,7 @@ class ValueService(Service):
         source = source_of(entity, find_field(field).id)
         if not source:
             raise Refusal(Code.NOT_SUPPORTED, f"a {entity.kind} has no field {field}")
-        if field not in self._node.cache.of(source):
+        if field not in self._node.cache.of(source) and field not in self._node.injected(entity, time.monotonic()):
             raise Refusal(Code.UNKNOWN_WATCH, f"nothing samples field {field}")
         return entity
 
@@ -94,7 +98,7 @@ class ValueService(Service):
             return {field: Timed(time.time(), known.get(field) or Missing.NO_SAMPLE) for field in fields}
         if not is_live or state is not State.OK:
             return self._shown(entity, fields, {}, is_live)
-        readable = tuple(field for field in fields if source_of(entity, field))
+        readable = tuple(field for field in fields if source_of(entity, field) and field != XID.id)
         if entity.kind == GPU:
             return self._shown(entity, fields, await self._read_gpu(caller, entity, readable), is_live)
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated
 
 import pydantic
@@ -108,10 +109,15 @@ class WatchService(Service):
         await self._engine.change(lambda node: changes.delete_watch(node, watch))
 
     async def watch_fields(self, caller: Caller, target: int | str, new: FieldWatch) -> None:
-        """On a group, by its id, or on an entity, by its name. Returns once they have been read for the first time."""
+        """On a group, by its id, or on an entity, by its name. Returns once they have been read for the first time.
+
+        DCGM's clients ask for a day of history out of habit, so one that is too large is shortened and not refused.
+        """
+        fields = field_ids(new.fields)
+        affordable_age = partial(self._budgets.quotas.affordable_age, caller.share)
 
         def change(node: Node, owned: Owned) -> Definitions:
-            return field_watches.watch(node, target, field_ids(new.fields), new.interval_s, new.max_age_s, owned)
+            return field_watches.watch(node, target, fields, new.interval_s, new.max_age_s, owned, affordable_age)
 
         await self._budgets.ownership.create(caller, "keep_watch", change)
         await self._wait_for_readings(caller)
@@ -135,8 +141,7 @@ class WatchService(Service):
         def has_read(watch: Watch | None) -> bool:
             if not watch:
                 return True
-            entities = node.registry.with_members([watch.member]) if watch.member else node.entities(watch.group)
-            return node.has_read(entities, FIELDS.keys() & watch.fields, time.monotonic())
+            return node.has_read(node.covered_by(watch), FIELDS.keys() & watch.fields, time.monotonic())
 
         def has_read_all() -> bool:
             while own and has_read(node.definitions.watches.get(own[-1])):

@@ -154,8 +154,15 @@ def test_the_usual_monitors_fit_into_the_readers_budget_and_a_greedy_one_does_no
         assert reader.watch_group(group, interval_s=10, age_s=3600) == 0  # DcgmReader
         assert script.watch_group(group, interval_s=1, age_s=3600) == 0
         assert script.watch_group(group, interval_s=0.01, age_s=1) == Status.MAX_LIMIT
-        assert script.watch_group(group, interval_s=1, age_s=86400) == Status.MAX_LIMIT
         assert sorted(each["max_age_s"] for each in node.client.watches()) == pytest.approx([33, 3600, 3600])
+
+
+def test_a_history_that_is_too_large_is_shortened_and_leaves_room_for_the_next(node, client):
+    group = field_group(client, EXPORTED)
+    with ValueClient(node.socket) as admin, ValueClient(node.address) as reader:
+        assert [each.watch_group(group, interval_s=1, age_s=86400) for each in (client, admin)] == [0, 0]
+        assert reader.watch_group(group, interval_s=10, age_s=3600) == 0
+        assert [each["max_age_s"] for each in node.client.watches()] == [86400 / 32, 86400 / 4, 3600]
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -230,6 +237,8 @@ def test_an_injection_is_a_drill_that_needs_the_socket(node, client):
     assert shown(client.latest([GPU_0], [VIDEO_CLOCK])) == [(0, 7)]
     before, *_, after = client.history(GPU_0, VIDEO_CLOCK)
     assert (before.value != 7, after.value) == (True, 7)
+    node.client.inject(0, BAR1_USED, 8)  # No watch is needed.
+    assert shown(client.history(GPU_0, BAR1_USED)) == [(0, 8)]
     node.client.remove_injections()
     assert 7 not in [each.value for each in client.history(GPU_0, VIDEO_CLOCK)]
 

@@ -105,18 +105,18 @@ async def summarize(session: Session, request: Request) -> None:
 
 @command(CORE, 28, {"dcgm_core_msg_get_cache_manager_field_info_v2": 2}, result="fi.cmdRet")
 async def field_info(session: Session, request: Request) -> None:
-    """It has a watcher for each interval at which samples are kept. Reads are neither counted nor timed by field."""
+    """Reads are neither counted nor timed by field."""
     info = request.message.fi.fieldInfo
     require_version(info, 4)
     entity = _entity(info)
     sampling = await session.services.values.get_sampling(session.caller, entity, info.fieldId)
-    info.flags = WATCHED
+    info.flags = WATCHED if sampling.interval_s else 0
     info.lastStatus = NVML_NOT_SUPPORTED if sampling.latest is Missing.NOT_SUPPORTED else 0
     info.monitorIntervalUsec = microseconds(sampling.interval_s)
-    info.maxAgeUsec = microseconds(max(sampling.ages.values(), default=0))
+    info.maxAgeUsec = microseconds(max((age_s for _, age_s in sampling.watches), default=0))
     info.fetchCount = INT64_BLANK
     info.execTimeUsec = INT64_BLANK
-    watchers = [(CLIENT_WATCHER, 0, *map(microseconds, each)) for each in sorted(sampling.ages.items())]
+    watchers = [(CLIENT_WATCHER, 0, *map(microseconds, each)) for each in sampling.watches]
     info.numWatchers = min(len(watchers), len(info.watchers))
     info.watchers[: info.numWatchers] = watchers[: info.numWatchers]
     info.numSamples = info.oldestTimestamp = info.newestTimestamp = 0

@@ -20,6 +20,7 @@ from hostengine.services.watches import DCGM_FIELD_IDS, FieldWatch
 CORE = DcgmModule.CORE
 PROCESS_FIELDS = 1
 JOB_FIELDS = 2
+PROCESS_INTERVALS_S = (1, 3600)
 SPARE_SAMPLES = 1.1  # DCGM keeps this many times the samples that were asked for.
 
 
@@ -67,7 +68,7 @@ async def watch_predefined(session: Session, request: Request) -> None:
     require_version(asked, 1)
     group = await session.services.groups.get_group(session.caller, our_group(asked.groupId))
     if asked.watchPredefType == PROCESS_FIELDS:
-        new = NewProcessWatch.of(interval_s=min(max(_interval_s(asked), 1.0), 3600.0))
+        new = NewProcessWatch.of(interval_s=_interval_s(asked, *PROCESS_INTERVALS_S))
         await session.services.jobs.watch_processes(session.caller, group["id"], new)
     elif asked.watchPredefType != JOB_FIELDS:
         raise Failure(Status.BADPARAM)
@@ -106,8 +107,8 @@ async def _watch(session: Session, target: int | str, fields: Iterable[int], ask
     await session.services.watches.watch_fields(session.caller, target, new)
 
 
-def _interval_s(asked: Struct) -> float:
+def _interval_s(asked: Struct, low: float = limits.MIN_INTERVAL_S, high: float = limits.MAX_INTERVAL_S) -> float:
     """Clients ask for a microsecond, or for a year, to mean as often or as seldom as can be."""
     if asked.updateFreq < 0:
         raise Failure(Status.BADPARAM)
-    return float(min(max(asked.updateFreq / 1e6, limits.MIN_INTERVAL_S), limits.MAX_INTERVAL_S))
+    return float(min(max(asked.updateFreq / 1e6, low), high))
