@@ -4,7 +4,7 @@ For a GPU that is the UUID, so that a new card does not inherit what is owed to 
 has never been opened has only its bus id. Any other entity goes by its path, and so does the node itself.
 """
 
-from hostengine.core.definitions import ALL_GPUS, Definitions
+from hostengine.core.definitions import BUILT_IN_GROUPS, Definitions
 from hostengine.core.description import Description
 from hostengine.core.entity import GPU, Entity, State, is_path
 from hostengine.core.instances import uuid_in
@@ -43,7 +43,7 @@ def is_declared(definitions: Definitions, episode: Episode, counting_detached: b
     policy = definitions.rows(POLICIES).get(episode.group)
     if not policy or episode.condition not in policy.conditions:
         return False
-    if episode.group == ALL_GPUS:
+    if episode.group in BUILT_IN_GROUPS:
         return True
     if not episode.condition.is_on_fields and is_path(episode.subject):  # These cover more than the members.
         return True
