@@ -86,11 +86,14 @@ async def pairs_by_name(session: Session) -> dict[str, Pair]:
     return {entry["name"]: pair for entry in entries if (pair := pair_of(entry))}
 
 
-async def members_of(session: Session, group_id: int) -> list[Pair]:
-    """The attached members of a group, which may go by either of its ids."""
+async def members_of(session: Session, group_id: int, with_detached: bool = False) -> list[Pair]:
+    """DCGM's groups keep their GPUs while the driver is detached, so its clients expect to see them."""
     group = await session.services.groups.get_group(session.caller, our_group(group_id))
+    if with_detached and group["id"] == ALL_GPUS:
+        return [Pair(EntityGroup.GPU, number) for number in await ids_of(session, EntityGroup.GPU)]
+    names = group["entities"] + group["pending"] if with_detached else group["entities"]
     pairs = await pairs_by_name(session)
-    return list(dict.fromkeys(pairs[name] for name in group["entities"] if name in pairs))
+    return list(dict.fromkeys(pairs[name] for name in names if name in pairs))
 
 
 async def ids_of(session: Session, entity_group: int, only_ok: bool = False) -> list[int]:

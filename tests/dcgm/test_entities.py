@@ -273,6 +273,11 @@ def test_the_links_of_each_gpu_come_with_the_switches(client, version, room):
 
 def test_sick_and_detached_gpus_show_as_such_and_cost_no_other_its_answer(server):
     with Asker(server.address) as client:
+        group = client.create(DEFAULT).newGroupId
+        server.client.detach_driver()
+        assert (client.devices(supported=1), len(client.members(group))) == ([], 4)
+        server.client.attach_driver()
+
         assert client.peer_access()[0] == [5, 0, 0, 0]
         server.machine.set_value(0, "links_down", 2)
         assert client.links()[0][0].count(DOWN) == 2
@@ -285,6 +290,7 @@ def test_sick_and_detached_gpus_show_as_such_and_cost_no_other_its_answer(server
         assert [client.gpu_status(gpu) for gpu in range(5)] == [1, 4, 4, 7, 0]
         assert (client.devices(supported=0), client.devices(supported=1)) == ([0, 1, 2, 3], [0])
         assert client.members(client.create(DEFAULT).newGroupId) == [(GPU, 0), (GPU, 1), (GPU, 2)]
+        assert client.members(ALL_GPUS) == [(GPU, gpu) for gpu in range(4)]
         assert client.change(35, client.create().newGroupId, GPU, 3) == Status.BADPARAM
         assert {gpu: states.count(UP) for gpu, states in client.links()[0].items()} == {0: 16, 1: 0, 2: 0}
         assert client.peer_access()[0] == [5, 6, 6, 5]

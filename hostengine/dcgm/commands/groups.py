@@ -75,7 +75,8 @@ async def get_group(session: Session, request: Request) -> None:
     reply = request.message.gi
     group = await session.services.groups.get_group(session.caller, our_group(reply.groupId))
     write_text(reply.groupInfo, "groupName", group["name"])
-    reply.groupInfo.count = fill(reply.groupInfo.entityList, await members_of(session, reply.groupId))
+    members = await members_of(session, reply.groupId, with_detached=True)
+    reply.groupInfo.count = fill(reply.groupInfo.entityList, members)
     reply.timestamp = time.time_ns() // 1000  # Clients take it for the start of their next read of values.
 
 
