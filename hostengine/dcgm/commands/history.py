@@ -110,7 +110,7 @@ async def field_info(session: Session, request: Request) -> None:
     require_version(info, 4)
     entity = _entity(info)
     sampling = await session.services.values.get_sampling(session.caller, entity, info.fieldId)
-    info.flags = WATCHED if sampling.interval_s else 0
+    info.flags = WATCHED if sampling.watches else 0
     info.lastStatus = NVML_NOT_SUPPORTED if sampling.latest is Missing.NOT_SUPPORTED else 0
     info.monitorIntervalUsec = microseconds(sampling.interval_s)
     info.maxAgeUsec = microseconds(max((age_s for _, age_s in sampling.watches), default=0))
