@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
     from dcgmi_py import types
 
 EXAMPLE = "dcgmi_py diag -r 2 -i 0,1"
-SUITES = {"quick": 1, "short": 1, "medium": 2, "long": 3, "xlong": 4}
 POLL_S = 0.25
 # The kinds of finding that blame the node, and not one GPU.
 NODE_FINDINGS = ("library", "nouveau", "missing_gpu", "node_problem")
@@ -93,7 +91,8 @@ def _run_on_an_engine(client: Client, arguments: argparse.Namespace) -> None:
         if arguments.tests:
             _list_tests(engine, arguments)
             return
-        _require_count(engine, arguments)
+        if arguments.expectedNumEntities is not None:
+            parameters.require_count(arguments.expectedNumEntities, engine.gpus())
         reports, was_interrupted = _iterate(engine, request, arguments)
     if arguments.unused:
         reports[0]["notes"].append("the flags for DCGM's own logs, statistics and timers have no effect")
@@ -103,12 +102,8 @@ def _run_on_an_engine(client: Client, arguments: argparse.Namespace) -> None:
 def _request(arguments: argparse.Namespace) -> dict[str, object]:
     require(arguments.iterations, "--iterations must be 1 or more")
     require(arguments.entity_id is None or arguments.group is None, "give either -i or -g")
-    level = _level(arguments.run[0].lower())
-    require(level is None or len(arguments.run) == 1, "give -r either one level or the names of tests")
-    entities = None
-    if arguments.entity_id:
-        entities = [name for name in arguments.entity_id if name.lower() != "cpu:*"]
-        require(entities, "only GPUs can be tested")
+    level = parameters.level_of(arguments.run)
+    entities = parameters.without_cpus(arguments.entity_id) if arguments.entity_id else None
     return {
         "level": level,
         "tests": arguments.run if level is None else [],
@@ -122,13 +117,6 @@ def _request(arguments: argparse.Namespace) -> dict[str, object]:
         "ignored_errors": arguments.ignoreErrorCodes,
         "ignored_clock_events": arguments.clocksevent_mask,
     }
-
-
-def _level(word: str) -> int | None:
-    """None if the word is the name of a test."""
-    if re.fullmatch("[0-9]{1,9}", word):
-        return int(word)
-    return SUITES.get(word)
 
 
 def _models(path: str | None) -> dict[str, dict[str, str]]:
@@ -151,16 +139,6 @@ def _running_or_temporary_engine(client: Client, arguments: argparse.Namespace) 
             client = stack.enter_context(temporary_engine())
         stack.callback(note_simulation, client)
         yield client
-
-
-def _require_count(client: Client, arguments: argparse.Namespace) -> None:
-    if arguments.expectedNumEntities is not None:
-        match = re.fullmatch("gpu:([0-9]{1,9})", arguments.expectedNumEntities.lower())
-        if not match:
-            raise Failure(Exit.BAD_USAGE, "-n must have the form gpu:N")
-        found = sum(gpu["state"] == "ok" for gpu in client.gpus())
-        if found != int(match[1]):
-            raise Failure(Exit.BAD_PARAMETER, f"{match[1]} GPUs are expected, and {found} answer")
 
 
 def _iterate(

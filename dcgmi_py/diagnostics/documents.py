@@ -79,7 +79,7 @@ def of_iterations(documents: Sequence[Document], has_passed: bool) -> Document:
 
 def of_result(result: types.TestResult) -> Document:
     entry = {**GPUS, "entity_id": result["gpu"], "status": WORDS[result["status"]]}
-    return entry | without_empty(warnings=_warnings(result), info=_info(result))
+    return entry | without_empty(warnings=_warnings(result), info=info_of(result))
 
 
 def worst_first(entries: Iterable[Document]) -> list[Document]:
@@ -114,7 +114,7 @@ def _older_test(name: str, results: list[types.TestResult]) -> Document:
     for result in sorted(results, key=lambda result: rank(WORDS[result["status"]])):
         status = "fail" if result["status"] == "not_run" else result["status"]
         entry = {"gpu_id": str(result["gpu"]), "status": WORDS[status]}
-        entries.append(entry | without_empty(warnings=_warnings(result), info=", ".join(_info(result))))
+        entries.append(entry | without_empty(warnings=_warnings(result), info=", ".join(info_of(result))))
     return {"name": name, "results": entries}
 
 
@@ -132,6 +132,6 @@ def _warnings(result: types.TestResult) -> list[Document]:
     ]
 
 
-def _info(result: types.TestResult) -> list[str]:
+def info_of(result: types.TestResult) -> list[str]:
     advice = [f"Advice: {sentence(finding)}" for finding in result["findings"] if finding["status"] == "warn"]
     return [*advice, *remarks(result)]

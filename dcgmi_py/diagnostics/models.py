@@ -15,11 +15,14 @@ MAX_MODELS = 1024
 def read_models(path: str) -> dict[str, dict[str, str]]:
     """By PCI device id, which the subsystem's may follow. As in DCGM, a later entry adds to an earlier one."""
     try:
-        text = read_text(path, UnusableFile, errors="replace", waits_for_pipe=True)
-        text = text.replace("\N{NO-BREAK SPACE}", " ")  # From an example that was copied off a web page.
-        return _models(yaml_file.parse(text, str(path)).get("skus"))
+        return parse_models(read_text(path, UnusableFile, errors="replace", waits_for_pipe=True), str(path))
     except UnusableFile as error:
         raise Failure(Exit.BAD_USAGE, str(error)) from None
+
+
+def parse_models(text: str, file_name: str) -> dict[str, dict[str, str]]:
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # From an example that was copied off a web page.
+    return _models(yaml_file.parse(text, file_name).get("skus"))
 
 
 def _models(skus: Value) -> dict[str, dict[str, str]]:

@@ -1,12 +1,20 @@
 """dcgmi's ways to give a diagnostic its parameters."""
 
+from __future__ import annotations
+
 import argparse
 import os
 import re
 from collections.abc import Sequence
 
 from dcgmi_py.arguments import require
+from dcgmi_py.exits import Exit, Failure
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from dcgmi_py import types
+
+SUITES = {"quick": 1, "short": 1, "medium": 2, "long": 3, "xlong": 4}
 STRICT_VARIABLE = "DCGMI_DIAG_STRICT"
 CLOCK_EVENTS = {"hw_slowdown": 8, "sw_thermal": 32, "hw_thermal": 64, "hw_power_brake": 128}
 
@@ -26,6 +34,29 @@ def is_strict(arguments: argparse.Namespace) -> bool:
     value = os.environ.get(STRICT_VARIABLE, "").lower()
     require(value in ("", "0", "1", "false", "true"), f"${STRICT_VARIABLE} must be 1 or 0")
     return arguments.strict or value in ("1", "true")
+
+
+def level_of(words: Sequence[str]) -> int | None:
+    """None if the words are the names of tests."""
+    first = words[0].lower()
+    level = int(first) if re.fullmatch("[0-9]{1,9}", first) else SUITES.get(first)
+    require(level is None or len(words) == 1, "give -r either one level or the names of tests")
+    return level
+
+
+def without_cpus(names: Sequence[str]) -> list[str]:
+    entities = [name for name in names if name.lower() != "cpu:*"]
+    require(entities, "only GPUs can be tested")
+    return entities
+
+
+def require_count(expected: str, gpus: Sequence[types.Gpu]) -> None:
+    match = re.fullmatch("gpu:([0-9]{1,9})", expected.lower())
+    if not match:
+        raise Failure(Exit.BAD_USAGE, "-n must have the form gpu:N")
+    found = sum(gpu["state"] == "ok" for gpu in gpus)
+    if found != int(match[1]):
+        raise Failure(Exit.BAD_PARAMETER, f"{match[1]} GPUs are expected, and {found} answer")
 
 
 def parse(lists: Sequence[str]) -> dict[str, str]:

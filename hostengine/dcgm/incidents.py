@@ -96,7 +96,7 @@ SYSTEMS = {
 }
 
 _FIRST_CODE_OF_4 = 112
-_RESULTS = {"healthy": Result.PASS, "warning": Result.WARN, "failure": Result.FAIL}
+RESULTS = {"healthy": Result.PASS, "warning": Result.WARN, "failure": Result.FAIL}
 _PLAIN_CODES = {Result.WARN: ErrorCode.FIELD_THRESHOLD, Result.FAIL: ErrorCode.FIELD_VIOLATION}
 # For what has no rule, or a rule that names no code.
 _CODES = {
@@ -171,7 +171,7 @@ def displayable(message: str) -> str:
 def _of_incident(incident: types.Incident, pairs: Mapping[str, Pair]) -> Entry:
     name = incident["entity"]
     entity = pairs.get(name or "", THE_NODE)
-    result = _RESULTS[incident["severity"]]
+    result = RESULTS[incident["severity"]]
     system = SYSTEMS.get(incident["system"], System.DRIVER)
     if entity.group is EntityGroup.SWITCH:
         system = System.NVSWITCH_FATAL if result is Result.FAIL else System.NVSWITCH_NONFATAL

@@ -37,7 +37,7 @@ class Refusals:
         if not self._is_due(command, status):
             return
         if status is Status.NO_PERMISSION:
-            log.warning("DCGM's %s is refused to %s (%s): %s", command, _who(caller), cause, _remedy(caller))
+            log.warning("DCGM's %s is refused to %s (%s): %s", command, _who(caller), cause, remedy(caller))
         else:
             log.info("DCGM's %s from %s got %s: %s", command, _who(caller), status.name, cause)
 
@@ -61,7 +61,7 @@ def _who(caller: Caller) -> str:
     return caller.address or f"uid {caller.uid}"
 
 
-def _remedy(caller: Caller) -> str:
+def remedy(caller: Caller) -> str:
     if caller.address and not caller.is_trusted:
         return f"{SOCKET_REMEDY}. For a change you can also {FLAG_REMEDY}"
     return SOCKET_REMEDY

@@ -102,14 +102,16 @@ def buffer_bytes(name: str, message: Struct) -> int:
     return min(rows()[name].size, BODY_BYTES) - ctypes.sizeof(message)
 
 
-def entry(pair: tuple[int, int], field: int, time_us: int, value: Value) -> bytes:
+def entry(pair: tuple[int, int], field: int, time_us: int, value: Value | bytes) -> bytes:
     """`pair` has the entity's kind and id, as the client gave them."""
     kind = type_of(field)
     if field == XID.id and value == 0:  # DCGM's clients take any number there for an error.
         value = Missing.NO_SAMPLE
     if isinstance(value, Missing):
         return _entry(pair, field, kind, STATUS_OF_REASON[value], time_us, _blank(field, kind, blank_of(value)))
-    if kind is FieldType.INT64:
+    if isinstance(value, bytes):
+        data = value
+    elif kind is FieldType.INT64:
         data = _INT64.pack(int(value))
     elif kind is FieldType.DOUBLE:
         data = _DOUBLE.pack(value)

@@ -1,13 +1,19 @@
 """Diagnostics, and the leases of those on many nodes."""
 
+import asyncio
 from typing import Annotated
+from weakref import WeakSet
 
 from pydantic import Field
 
 from dcgmi_py import types
 from hostengine.core import limits
-from hostengine.modules.diagnostics import DiagnosticRequest, describe_tests
+from hostengine.engine import Engine
+from hostengine.modules import Modules
+from hostengine.modules.diagnostics import DiagnosticRequest, EndedTest, describe_tests
+from hostengine.services.budgets import Budgets
 from hostengine.services.callers import Caller
+from hostengine.services.connection import Connection
 from hostengine.services.inputs import Input, SomeNames
 from hostengine.services.service import Service
 
@@ -54,6 +60,11 @@ class Verdict(Input):
 
 
 class DiagnosticService(Service):
+    def __init__(self, engine: Engine, modules: Modules, budgets: Budgets) -> None:
+        super().__init__(engine, modules, budgets)
+        self._starters: dict[int, Caller] = {}  # By the id of a run. Those that have ended go at the next start.
+        self._have_started: WeakSet[Connection] = WeakSet()
+
     async def list_diagnostic_tests(self, caller: Caller) -> list[types.DiagnosticTest]:
         return describe_tests()
 
@@ -63,16 +74,40 @@ class DiagnosticService(Service):
         await self._engine.stored()
         return entries
 
+    async def list_ended_tests(self, caller: Caller) -> list[EndedTest]:
+        """The latest since the engine's start, oldest first."""
+        return list(self._modules.diagnostics.ended_tests)
+
     async def start_diagnostic(self, caller: Caller, new: NewDiagnostic) -> types.Diagnostic:
         request = DiagnosticRequest(**new.model_dump(exclude={"entities", "group"}))
         await self._modules.settings.wait()  # A load must not run ahead of a power limit.
-        return await self._modules.diagnostics.start(request, new.entities, new.group)
+        report = await self._modules.diagnostics.start(request, new.entities, new.group)
+        self._starters = {**self._running_starters(), report["id"]: caller}
+        self._have_started.add(caller.connection)
+        return report
 
     async def get_diagnostic(self, caller: Caller, diagnostic: int) -> types.Diagnostic:
         return await self._modules.diagnostics.read(diagnostic)
 
+    async def wait_for_diagnostic(self, caller: Caller, diagnostic: int, timeout_s: float) -> types.Diagnostic:
+        """Answers once it has ended, or else after the timeout."""
+        await self._engine.until(lambda: diagnostic not in self._modules.diagnostics.running, timeout_s)
+        return await self._modules.diagnostics.read(diagnostic)
+
     async def stop_diagnostic(self, caller: Caller, diagnostic: int, stop: Stop) -> types.Diagnostic:
         return await self._modules.diagnostics.stop(diagnostic, stop.reason)
+
+    async def stop_diagnostics(self, caller: Caller, stop: Stop) -> None:
+        """For a client that knows no ids: its connection's, or all of its protocol if that has never started one.
+
+        dcgmi sends this after its own timeout, when its run may just have ended, and on a new connection at Ctrl-C.
+        """
+        starters = self._running_starters()
+        if caller.connection in self._have_started:
+            numbers = [number for number, starter in starters.items() if starter.connection is caller.connection]
+        else:
+            numbers = [number for number, starter in starters.items() if starter.protocol is caller.protocol]
+        await asyncio.gather(*(self._modules.diagnostics.stop(number, stop.reason) for number in numbers))
 
     async def list_leases(self, caller: Caller) -> list[types.Lease]:
         return [lease.view() for lease in self._modules.diagnostics.leases.values()]
@@ -95,3 +130,7 @@ class DiagnosticService(Service):
     async def finish_lease(self, caller: Caller, lease: int, verdict: Verdict) -> types.Diagnostic:
         self._modules.diagnostics.lease(lease).judge(verdict.blames)
         return await self._modules.diagnostics.outcome(lease)
+
+    def _running_starters(self) -> dict[int, Caller]:
+        running = self._modules.diagnostics.running
+        return {number: starter for number, starter in self._starters.items() if number in running}

@@ -2,12 +2,14 @@
 
 import asyncio
 import time
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, cast
 
 from pydantic import Field
 
 from dcgmi_py import types
+from hostengine.core import changes
 from hostengine.core.definitions import ALL_GPUS, Definitions, Owned
 from hostengine.core.entity import State
 from hostengine.core.errors import Code, Refusal, quoted
@@ -71,13 +73,20 @@ class JobService(Service):
 
     async def delete_job(self, caller: Caller, job: str) -> None:
         def remove(node: Node) -> Definitions:
-            _require_own_job(caller, self._modules.jobs.job(job))
-            return self._modules.jobs.remove(job)
+            found = self._modules.jobs.job(job)
+            _require_own_job(caller, found)
+            return self._modules.jobs.remove([found])
 
         await self._engine.change(remove)
 
     async def delete_jobs(self, caller: Caller) -> None:
-        await self._engine.change(lambda node: self._modules.jobs.remove(None))
+        """Whoever is not an admin removes only their own."""
+
+        def remove(node: Node) -> Definitions:
+            own = [job for job in self._modules.jobs.all if caller.is_admin or job.owner == caller.owner]
+            return self._modules.jobs.remove(own)
+
+        await self._engine.change(remove)
 
     async def watch_processes(self, caller: Caller, group: int, new: NewProcessWatch) -> None:
         await self._set_process_watch(caller, group, new.interval_s)
@@ -97,8 +106,14 @@ class JobService(Service):
             self._processes_on(caller, gpu, found, idle.get(gpu.entity)) for gpu, found in entries if gpu.is_attached
         ]
 
-    async def get_process(self, caller: Caller, pid: int) -> types.Job:
-        return jobs.report(self._node, self._modules.jobs.process(pid), time.monotonic(), with_processes=True)
+    async def get_process(self, caller: Caller, pid: int, group: int = ALL_GPUS) -> types.Job:
+        found = self._modules.jobs.process(pid)
+        if group != ALL_GPUS:
+            uuids = {gpu.uuid for gpu in changes.attached_gpus(self._node, group)}
+            found = replace(found, gpus={uuid: stats for uuid, stats in found.gpus.items() if uuid in uuids})
+            if not found.gpus:
+                raise Refusal(Code.UNKNOWN_JOB, f"process {pid} was on no GPU of group {group}")
+        return jobs.report(self._node, found, time.monotonic(), with_processes=True)
 
     async def _set_process_watch(self, caller: Caller, group: int, interval_s: float | None) -> None:
         """A user may watch their own groups. A caller with no uid may watch any, but leaves others' watches alone."""

@@ -1,12 +1,13 @@
 """The kept samples of one field: listed, summarized or counted. libdcgm asks for values since a time in this way."""
 
 from collections import deque
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing, contextmanager
 
 from hostengine.core.errors import Code, Refusal
 from hostengine.core.fields import Missing, Value
 from hostengine.dcgm.declaration import DcgmModule, Request, command
+from hostengine.dcgm.diagnostics.status_fields import STATUS_FIELDS, status_samples
 from hostengine.dcgm.entities import name_of
 from hostengine.dcgm.layouts import Struct
 from hostengine.dcgm.members import require_version
@@ -33,7 +34,7 @@ WATCHED = 1
 CLIENT_WATCHER = 0
 NVML_NOT_SUPPORTED = 3
 
-Sample = tuple[int, Value]  # The time is in microseconds.
+Sample = tuple[int, Value | bytes]  # The time is in microseconds.
 
 
 class Progress(dict[tuple[str | None, int], tuple[int, int]]):
@@ -89,7 +90,7 @@ async def summarize(session: Session, request: Request) -> None:
     with _no_data_while_detached():
         async for page in _pages(session, entity, asked.fieldId, asked.startTime, asked.endTime):
             for time_us, value in page:
-                assert not isinstance(value, str)
+                assert not isinstance(value, str | bytes)
                 summary.add(time_us, value)
         if not summary.count:
             raise await _why_none(session, entity, asked.fieldId)
@@ -127,6 +128,8 @@ async def field_info(session: Session, request: Request) -> None:
 
 
 def _entity(asked: Struct) -> str | None:
+    if asked.fieldId in STATUS_FIELDS:
+        return None
     if not is_served(asked.fieldId):
         raise Failure(Status.NOT_SUPPORTED)
     return None if asked.fieldId in GLOBAL_FIELDS else name_of(asked.entityGroupId, asked.entityId)
@@ -159,6 +162,11 @@ async def _pages(
     session: Session, entity: str | None, field: int, start_us: int, end_us: int
 ) -> AsyncGenerator[list[Sample], None]:
     """Both ends are included, and an end of 0 is open. No page is empty."""
+    if field in STATUS_FIELDS:
+        ended = [(microseconds(time), value) for time, value in await status_samples(session, field)]
+        if wanted := _between(ended, start_us, end_us):
+            yield wanted
+        return
     pages = await session.services.values.list_values(session.caller, entity, field, start_us / 1e6 - RESOLUTION_S)
     is_first = True
     async with aclosing(pages):
@@ -167,10 +175,14 @@ async def _pages(
                 await _take_turn(session)
             is_first = False
             samples = [(microseconds(time), value) for time, value in page]
-            if wanted := [each for each in samples if start_us <= each[0] <= (end_us or each[0])]:
+            if wanted := _between(samples, start_us, end_us):
                 yield wanted
             if end_us and samples[-1][0] >= end_us:
                 return
+
+
+def _between(samples: Iterable[Sample], start_us: int, end_us: int) -> list[Sample]:
+    return [each for each in samples if start_us <= each[0] <= (end_us or each[0])]
 
 
 async def _take_turn(session: Session) -> None:
@@ -179,6 +191,8 @@ async def _take_turn(session: Session) -> None:
 
 
 async def _why_none(session: Session, entity: str | None, field: int) -> Failure:
+    if field in STATUS_FIELDS:
+        return Failure(Status.NO_DATA)
     sampling = await session.services.values.get_sampling(session.caller, entity, field)
     return Failure(Status.NOT_SUPPORTED if sampling.latest is Missing.NOT_SUPPORTED else Status.NO_DATA)
 

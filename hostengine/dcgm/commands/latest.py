@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from hostengine.core.errors import Code, Refusal
 from hostengine.dcgm.declaration import DcgmModule, Request, command
+from hostengine.dcgm.diagnostics.status_fields import STATUS_FIELDS, StatusSample, status_samples
 from hostengine.dcgm.entities import members_of, name_of
 from hostengine.dcgm.members import counted
 from hostengine.dcgm.session import Session
@@ -23,7 +24,7 @@ from hostengine.services.values import Timed
 LIVE = 1
 ENTITIES_A_TURN = 8
 
-Answers = dict[int, Timed | Status | None]  # By field. None if nothing samples it.
+Answers = dict[int, Timed | StatusSample | Status | None]  # By field. None if nothing samples it.
 
 
 def _struct(version: int) -> str:
@@ -54,6 +55,9 @@ async def latest_values(session: Session, request: Request) -> bytes:
     of_node: Answers = {}
     for field in GLOBAL_FIELDS.intersection(fields):
         of_node |= await _read(session, None, [field], is_live)
+    for field in STATUS_FIELDS.intersection(fields):
+        samples = await status_samples(session, field)
+        of_node[field] = samples[-1] if samples else Status.NO_DATA
     buffer = bytearray()
     for start in range(0, len(pairs), ENTITIES_A_TURN):
         if start and not await session.services.take_turn(session.caller):
@@ -86,7 +90,7 @@ def _entries(pair: tuple[int, int], fields: list[int], answers: Answers, is_befo
     entries = []
     for field in fields:
         answer = answers.get(field, Status.NOT_SUPPORTED)
-        if isinstance(answer, Timed):
+        if isinstance(answer, tuple):
             entries.append(entry(pair, field, microseconds(answer.time), answer.value))
         else:
             entries.append(refused_entry(pair, field, answer or Status.NOT_WATCHED, is_before_4_6))

@@ -2,6 +2,7 @@
 
 from hostengine.modules.diagnostics.leases import Lease
 from hostengine.modules.diagnostics.plan import DiagnosticRequest, describe_tests
+from hostengine.modules.diagnostics.report import EndedTest
 from hostengine.modules.diagnostics.runs import REPORTS, Diagnostics
 
-__all__ = ["REPORTS", "DiagnosticRequest", "Diagnostics", "Lease", "describe_tests"]
+__all__ = ["REPORTS", "DiagnosticRequest", "Diagnostics", "EndedTest", "Lease", "describe_tests"]

@@ -1,5 +1,6 @@
 """What every run needs of the engine and of the other modules."""
 
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from hostengine.core.fields import Missing
 from hostengine.core.inventory import Gpu
 from hostengine.engine import Engine
 from hostengine.modules.diagnostics.pool import WorkerPool
+from hostengine.modules.diagnostics.report import EndedTest
 from hostengine.modules.diagnostics.software import Values
 from hostengine.rules import Examiner
 
@@ -21,6 +23,7 @@ class RunContext(NamedTuple):
     examiner: Examiner
     blind_spot: BlindSpot
     host_root: Path
+    ended_tests: deque[EndedTest]
 
     async def read(self, gpu: Gpu, fields: Iterable[int]) -> Values:
         """Fresh values, never cached ones."""

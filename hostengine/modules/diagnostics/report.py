@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Container, Iterable, Iterator, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from dcgmi_py import __version__, types
 from hostengine.core.entity import Entity
 from hostengine.core.fields import FIELDS, Missing, named
 from hostengine.core.inventory import Gpu
 from hostengine.engine import Engine
-from hostengine.modules.diagnostics.findings import finding
+from hostengine.modules.diagnostics.findings import KINDS, finding
 from hostengine.modules.diagnostics.plan import Plan
 from hostengine.modules.diagnostics.software import Values
 from hostengine.worker import Test
@@ -22,6 +22,16 @@ NOTE_LENGTH = 8000  # Room for every key of DCGM's.
 # The kinds of finding that end a test early.
 UNFINISHED = ("hang", "sick", "cuda_error", "memory_mismatch", "copy_mismatch", "wrong_product")
 WORST_FIRST: tuple[Literal["fail", "not_run", "warn"], ...] = ("fail", "not_run", "warn")
+
+
+class EndedTest(NamedTuple):
+    """A test that is over on all of its run's GPUs."""
+
+    time: float
+    name: str
+    number: int  # From 1 to `total`.
+    total: int
+    error_id: int  # DCGM's number for its worst finding. 0 if it has passed, or was skipped.
 
 
 class Report:
@@ -59,6 +69,18 @@ class Report:
 
     def result(self, test: Test, gpu: Gpu) -> types.TestResult:
         return next(result for result in self._results_of(gpu) if result["test"] == test.name)
+
+    def ending(self, test: Test) -> EndedTest:
+        tests = self.document["tests"]
+        results = [result for result in self.document["results"] if result["test"] == test.name]
+        findings = [found for result in results for found in result["findings"] if found["status"] != "warn"]
+        findings.sort(key=lambda found: WORST_FIRST.index(found["status"]))
+        error_id = 0
+        if findings:
+            error_id = findings[0]["error_id"]
+        elif any(result["status"] == "not_run" for result in results):
+            error_id = KINDS["nothing_to_do"].error_id
+        return EndedTest(time.time(), test.name, tests.index(test.name) + 1, len(tests), error_id)
 
     def has_failed(self, gpu: Gpu) -> bool:
         return any(result["status"] == "fail" for result in self._results_of(gpu))

@@ -81,6 +81,7 @@ class Run:
                         tasks.create_task(self._run_test(test, gpu, peers=[]))
             if test.load:
                 self._compare_siblings(test, gpus)
+            self._context.ended_tests.append(self.report.ending(test))
 
     async def _run_test(self, test: Test, gpu: Gpu, peers: Sequence[Gpu]) -> None:
         if test.load:

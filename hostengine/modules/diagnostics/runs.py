@@ -1,6 +1,7 @@
 """Admits diagnostics, stops them when the GPUs change, and keeps their reports."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from copy import deepcopy
 from itertools import product
@@ -28,10 +29,12 @@ from hostengine.modules.diagnostics.context import BlindSpot, RunContext
 from hostengine.modules.diagnostics.leases import Lease
 from hostengine.modules.diagnostics.plan import COLLECTIVE, DiagnosticRequest, Plan
 from hostengine.modules.diagnostics.pool import WorkerPool
-from hostengine.modules.diagnostics.report import IDENTITY, Report, close
+from hostengine.modules.diagnostics.report import IDENTITY, EndedTest, Report, close
 from hostengine.modules.diagnostics.run import Run
 from hostengine.modules.diagnostics.software import Values
 from hostengine.rules import Examiner
+
+ENDED_TESTS = 256  # They are kept in memory only, like samples.
 
 
 def _check_report(number: int, document: types.Diagnostic) -> None:
@@ -48,11 +51,12 @@ class Diagnostics(Module):
     ) -> None:
         self.running: dict[int, Run] = {}
         self.leases: dict[int, Lease] = {}
+        self.ended_tests: deque[EndedTest] = deque(maxlen=ENDED_TESTS)
         self._engine = engine
         self._node = engine.node
         self._admission = asyncio.Lock()
         self._pool = WorkerPool(engine, command, self.part)
-        self._context = RunContext(engine, self._pool, examiner, blind_spot, host_root)
+        self._context = RunContext(engine, self._pool, examiner, blind_spot, host_root, self.ended_tests)
         for stored in self.all:
             if stored["state"] == "running":
                 document = deepcopy(stored)

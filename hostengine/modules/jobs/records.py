@@ -125,9 +125,7 @@ class Jobs(Module):
         definitions = await self._engine.change(end)
         return definitions.rows(JOBS)[job.key]
 
-    def remove(self, name: str | None) -> Definitions:
-        """With no name, every job."""
-        gone = self.all if name is None else [self.job(name)]
+    def remove(self, gone: Sequence[Job]) -> Definitions:
         return self._node.definitions.without_rows(JOBS, *(job.key for job in gone))
 
     def watch_processes(self, group: int, interval_s: float | None, expires: float | None = None) -> Definitions:
