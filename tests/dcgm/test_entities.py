@@ -281,6 +281,7 @@ def test_sick_and_detached_gpus_show_as_such_and_cost_no_other_its_answer(server
         assert client.peer_access()[0] == [5, 0, 0, 0]
         server.machine.set_value(0, "links_down", 2)
         assert client.links()[0][0].count(DOWN) == 2
+        server.machine.set_value(0, "remap_failed", 1)
         assert (client.select(1, among=1), client.select(1, among=1, flags=1)) == (Status.INSUFFICIENT_SIZE, [0])
 
         server.unbind(3)
