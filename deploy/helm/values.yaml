@@ -35,6 +35,12 @@ repair:
   gpuNodes: nvidia.com/gpu.present=true # The nodes that the breaker counts.
   rebootSentinel: /run/reboot-required # The file that kured watches. /var/run is /run.
 
+# DCGM's protocol on port 5555, for pods such as a dcgm-exporter in remote mode. It has no TLS and no credentials, so
+# whoever reaches the pod can read. The socket on the node serves it in any case.
+dcgm:
+  enabled: false
+  allowChangesFrom: [] # Networks from which anyone may change the GPUs, the driver and policies.
+
 # Holds each pod to its own node, which RBAC cannot. It is installed only if the engine may change something.
 admissionPolicy:
   enabled: true

@@ -10,7 +10,7 @@ from hostengine.services import Caller
 log = logging.getLogger(__name__)
 
 PERIOD_S = 60
-LINES = 20  # In one period.
+LINES = 5  # In one period and for each code, so that common mistakes cannot hide a refused right.
 COUNTED = (
     Status.NOT_SUPPORTED,
     Status.VER_MISMATCH,
@@ -25,7 +25,7 @@ FLAG_REMEDY = "allow that address with --dcgm-allow-changes"
 class Refusals:
     def __init__(self, counts: Counter[tuple[str, str]]) -> None:
         self._counts = counts
-        self._logged: set[tuple[str, Status]] = set()
+        self._logged: dict[Status, set[str]] = {}
         self._period_end = 0.0
 
     def count(self, command: str, status: Status) -> None:
@@ -51,9 +51,10 @@ class Refusals:
         if now >= self._period_end:
             self._period_end = now + PERIOD_S
             self._logged.clear()
-        if (command, status) in self._logged or len(self._logged) >= LINES:
+        commands = self._logged.setdefault(status, set())
+        if command in commands or len(commands) >= LINES:
             return False
-        self._logged.add((command, status))
+        commands.add(command)
         return True
 
 

@@ -10,17 +10,23 @@ CORE = 0
 
 
 class DcgmClient:
-    def __init__(self, address, persists=False):
-        """`address` is HOST:PORT, or the path of a Unix socket."""
+    def __init__(self, address, persists=False, source=None):
+        """`address` is HOST:PORT, or the path of a Unix socket. `source` is the address to call from."""
         host, is_tcp, port = str(address).partition(":")
         self.socket = socket.socket(socket.AF_INET if is_tcp else socket.AF_UNIX)
         self.socket.settimeout(30)
+        if source:
+            self.socket.bind((source, 0))
         self.socket.connect((host, int(port)) if is_tcp else host)
         self.notifications = []
         self._request = 0
         login = self.message(CORE, 36, "dcgm_core_msg_client_login_v1", 1)
         login.info.persistAfterDisconnect = persists
-        assert self.ask(login) == 0
+        try:
+            assert self.ask(login) == 0
+        except BaseException:
+            self.socket.close()
+            raise
 
     def __enter__(self):
         return self
@@ -53,8 +59,9 @@ class DcgmClient:
         return status
 
     def receive(self):
-        magic, request, length, kind, status = HEADER.unpack(self._read(HEADER.size))
-        assert magic == MAGIC
+        header = self._read(HEADER.size)
+        magic, request, length, kind, status = HEADER.unpack(header)
+        assert magic == MAGIC, header.decode("latin-1")
         return request, kind, status, self._read(length)
 
     def _read(self, size):

@@ -119,3 +119,12 @@ def test_a_packaged_chart_has_the_rules_and_dashboards_of_grafana(tmp_path):
     (dashboards,) = render({"dashboards": {"enabled": True}}, "ConfigMap", package)
     files = (PROJECT / "grafana/dashboards").iterdir()
     assert dashboards["data"] == {f"hostengine-{file.name}": file.read_text() for file in files}
+
+
+def test_dcgms_protocol_is_opened_to_pods_only_if_asked_and_each_reaches_its_own_node():
+    assert len(render({}, "Service")) == 1
+    values = {"dcgm": {"enabled": True, "allowChangesFrom": ["10.1.0.0/16"]}}
+    settings = parse([flag for flag in engine_of(values)["args"] if flag.startswith("--dcgm")]).dcgm
+    assert (settings.listen, list(map(str, settings.trusted))) == (("", 5555), ["10.1.0.0/16"])
+    services = {each["metadata"]["name"]: each["spec"] for each in render(values, "Service")}
+    assert services["hostengine-dcgm"]["internalTrafficPolicy"] == "Local"

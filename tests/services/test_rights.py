@@ -12,7 +12,7 @@ import pytest
 
 from hostengine.api.app import ROUTES, create_app
 from hostengine.core.errors import Code, Refusal
-from hostengine.services import Services, TokenCheck, callers, service
+from hostengine.services import Connection, Services, TokenCheck, callers, service
 from hostengine.services.rights import RIGHTS, is_allowed
 from hostengine.services.service import Service
 from tests.services.site import REMOTE, USER, dcgm, loopback, refused, rest
@@ -32,7 +32,27 @@ READS = {name for name in OPERATIONS if name.startswith(("get_", "list_", "strea
 GROUPS = {"create_group", "delete_group", "add_to_group", "remove_from_group"}
 WATCHES = {"create_field_group", "delete_field_group", "create_watch", "delete_watch", "watch_fields", "unwatch_fields"}
 JOBS = {"start_job", "stop_job", "delete_job", "watch_processes", "unwatch_processes"}
+WATCHES |= {"create_dcgm_field_group", "set_health_watch"}
 RESERVATIONS = {"reserve", "end_reservation"}
+TRUSTED = {"detach_driver", "attach_driver", "inject", "set_policy", "delete_policy", "set_config", "enforce_config"}
+TRUSTED |= {"amend_policy", "pause_profiling", "resume_profiling", "delete_jobs", "start_diagnostic", "stop_diagnostic"}
+LOOPBACK_DCGM = READS | GROUPS | WATCHES | JOBS
+WITHOUT_ROUTE = {  # Only DCGM's protocol asks for these.
+    "amend_policy",
+    "create_dcgm_field_group",
+    "get_engine_cpu",
+    "get_engine_memory",
+    "get_first_readings",
+    "get_latest",
+    "get_peer_access",
+    "get_sampling",
+    "list_topologies",
+    "list_values",
+    "set_debug_log",
+    "stream_violations",
+    "unwatch_fields",
+    "watch_fields",
+}
 
 ROWS = {
     "the token's holder": (rest(TokenCheck.RIGHT, address=REMOTE), set(OPERATIONS)),
@@ -45,8 +65,9 @@ ROWS = {
     "loopback": (rest(address="127.0.0.1"), READS | {"reserve"}),
     "this machine, by its name": (replace(rest(address=REMOTE), has_own_address=True), READS | {"reserve"}),
     "remote, DCGM": (dcgm(address=REMOTE, persists=True), READS | GROUPS | WATCHES),
-    "loopback, DCGM": (loopback(), READS | GROUPS | WATCHES | JOBS | {"set_health_watch"}),
-    "mapped loopback, DCGM": (dcgm(address="::ffff:127.0.0.2"), READS | GROUPS | WATCHES | JOBS | {"set_health_watch"}),
+    "loopback, DCGM": (loopback(), LOOPBACK_DCGM),
+    "mapped loopback, DCGM": (dcgm(address="::ffff:127.0.0.2"), LOOPBACK_DCGM),
+    "a trusted network, DCGM": (replace(dcgm(address=REMOTE), is_trusted=True), LOOPBACK_DCGM | TRUSTED),
 }
 
 BODIES = {
@@ -91,7 +112,7 @@ def test_an_operation_with_no_row_is_refused_even_to_an_admin():
 
 
 def test_the_routes_the_operations_and_the_table_agree():
-    assert sorted(route.name for route in ROUTES) == sorted(OPERATIONS)
+    assert sorted(route.name for route in ROUTES) == sorted(OPERATIONS.keys() - WITHOUT_ROUTE)
     assert {name for name in RIGHTS if not name.startswith(("keep_", "see_"))} == set(OPERATIONS)
     assert [route.name for route in ROUTES if RIGHTS[route.name].is_change == ("GET" in route.methods)] == []
 
@@ -129,3 +150,15 @@ def test_a_refused_callers_body_is_never_read():
             assert (await ask(app, route, content=body())).status_code == 401
 
     asyncio.run(scenario())
+
+
+async def test_a_trusted_dcgm_client_owns_what_it_keeps_and_nothing_of_an_admins(site):
+    trusted = replace(dcgm(address=REMOTE, persists=True), is_trusted=True)
+    groups = site.services.groups
+    own = await site.group(trusted, "0")
+    assert "expires" in await groups.get_group(trusted, own)
+    await groups.delete_group(replace(trusted, connection=Connection()), own)
+    with refused(Code.UNAUTHORIZED, "not yours"):
+        await groups.delete_group(trusted, await site.group(site.admin, "0"))
+    assert not is_allowed(trusted, "see_secrets")
+    assert not is_allowed(trusted, "see_all_processes")

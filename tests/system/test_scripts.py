@@ -15,6 +15,7 @@ import pytest
 from dcgmi_py import Client
 from dcgmi_py.commands import COMMANDS
 from dcgmi_py.main import Parser
+from tests.dcgm.client import DcgmClient
 from tests.harness import STRANGER, command, free_address, refused, run, until
 
 
@@ -157,6 +158,8 @@ def test_a_script_starts_asks_and_ends_the_engine_by_dcgms_names(tmp_path, socke
     pid = int(pid_file.read_text())
     try:
         assert Path(f"/proc/{pid}/comm").read_text() == "nv-hostengine\n"
+        with DcgmClient(socket_path), DcgmClient(f"127.0.0.1:{port}"):
+            pass
         assert "already running" in run(start, exits=1, env=environment).stdout
         assert run(["dcgmi", "--version"], env=environment).stdout.split()[2].startswith("4.")
         run(["dcgmi", "group", "-c", "all", "--default", "--host", f"localhost:{port}"], env=environment)

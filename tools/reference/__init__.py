@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import hostengine.collectors  # noqa: F401  # They declare their fields and rules.
-from tools.reference import api, checks, cli, client, fields, metrics, schema
+from tools.reference import api, checks, cli, client, dcgm, fields, metrics, schema
 
 FOLDER = Path(__file__).parents[2] / "docs/reference"
 PAGES = {
@@ -11,6 +11,7 @@ PAGES = {
     "checks.md": checks,
     "cli.md": cli,
     "client.md": client,
+    "dcgm-protocol.md": dcgm,
     "fields.md": fields,
     "metrics.md": metrics,
 }

@@ -70,6 +70,12 @@ spec:
             - {{ printf "--kubernetes-gpu-nodes=%s" .Values.repair.gpuNodes | quote }}
             - {{ printf "--reboot-sentinel=%s" .Values.repair.rebootSentinel | quote }}
             {{- end }}
+            {{- if .Values.dcgm.enabled }}
+            - --dcgm-listen=:5555
+            {{- end }}
+            {{- range .Values.dcgm.allowChangesFrom }}
+            - {{ printf "--dcgm-allow-changes=%s" . | quote }}
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -82,6 +88,9 @@ spec:
             {{- end }}
           ports:
             - {name: metrics, containerPort: 9400}
+            {{- if .Values.dcgm.enabled }}
+            - {name: dcgm, containerPort: 5555}
+            {{- end }}
           {{- /* Not /ready: a node without a driver is the one that most needs to be scraped. */}}
           {{- $probe := ternary "httpGet: {path: /health, port: metrics}" "tcpSocket: {port: metrics}" (eq .Values.probes "http") }}
           readinessProbe:

@@ -1,7 +1,7 @@
 """The engine itself, and its hold on the driver."""
 
 from hostengine.dcgm.declaration import DcgmModule, Request, command, served_modules
-from hostengine.dcgm.layouts import version_word
+from hostengine.dcgm.members import require_version
 from hostengine.dcgm.session import Session
 from hostengine.dcgm.status import Failure, Status
 
@@ -27,7 +27,7 @@ async def detach_driver(session: Session, request: Request) -> None:
 @command(DcgmModule.CORE, 47, {"dcgm_core_msg_module_status_v1": 1}, result="info.cmdRet")
 async def module_statuses(session: Session, request: Request) -> None:
     reply = request.message.info.st
-    _require_version(reply.version, "dcgmModuleGetStatuses_v1")
+    require_version(reply, 1)
     statuses = dict.fromkeys(served_modules(), LOADED)
     if (await session.services.profiling.get_profiling(session.caller))["paused"]:
         statuses[DcgmModule.PROFILING] = PAUSED
@@ -63,20 +63,15 @@ async def set_logging_severity(session: Session, request: Request) -> None:
 @command(DcgmModule.INTROSPECT, 4, {"dcgm_introspect_msg_he_mem_usage_v1": 1})
 async def engine_memory(session: Session, request: Request) -> None:
     reply = request.message.memoryInfo
-    _require_version(reply.version, "dcgmIntrospectMemory_v1")
+    require_version(reply, 1)
     reply.bytesUsed = await session.services.process.get_engine_memory(session.caller)
 
 
 @command(DcgmModule.INTROSPECT, 5, {"dcgm_introspect_msg_he_cpu_util_v1": 1})
 async def engine_cpu(session: Session, request: Request) -> None:
     reply = request.message.cpuUtil
-    _require_version(reply.version, "dcgmIntrospectCpuUtil_v1")
+    require_version(reply, 1)
     use = await session.services.process.get_engine_cpu(session.caller)
     reply.user = use.user
     reply.kernel = use.kernel
     reply.total = use.user + use.kernel
-
-
-def _require_version(given: int, struct: str) -> None:
-    if given != version_word(struct, 1):
-        raise Failure(Status.VER_MISMATCH)
