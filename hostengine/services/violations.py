@@ -11,6 +11,8 @@ from hostengine.services.streams import QUIET_S, Stream
 
 REPEAT_S = 5
 
+Key = tuple[int, str, int | None, bool]
+
 
 class Violation(NamedTuple):
     gpu: int
@@ -20,9 +22,10 @@ class Violation(NamedTuple):
     value: float | None
     fields: Mapping[int, float]  # The parts of a limit's sum, or the counters that rose.
     time: float
+    seen_at: float  # The same, in monotonic seconds.
 
     @property
-    def key(self) -> tuple[int, str, int | None, bool]:
+    def key(self) -> Key:
         """It is the same in each policy that has the condition."""
         return self.gpu, self.condition, self.xid, self.is_drill
 
@@ -47,17 +50,17 @@ class ViolationStream:
         self._gpus = gpus
         self._conditions = conditions
         self._started = time.monotonic()
-        self._told: dict[object, Told] = {}
+        self._told: dict[Key, Told] = {}
 
     async def next(self) -> list[Violation]:
         """Waits for some. There are none once the stream has ended."""
         while self._stream.is_open and not self._engine.is_stopping:
-            seen = dict(self._seen())
-            due = {violation.key: violation for violation in self._due()}
-            self._told = {key: told for key, told in self._told.items() if key in seen}
-            self._told |= {key: Told(violation, time.monotonic()) for key, violation in due.items()}
+            latest = self._latest()
+            due = list(filter(self._is_due, latest.values()))
+            self._told = {key: told for key, told in self._told.items() if key in latest}
+            self._told |= {violation.key: Told(violation, time.monotonic()) for violation in due}
             if due:
-                return list(due.values())
+                return due
             await self._engine.until(self._has_news, QUIET_S)
         return []
 
@@ -65,27 +68,28 @@ class ViolationStream:
         self._stream.close()
 
     def _has_news(self) -> bool:
-        return not self._stream.is_open or any(self._due())
+        latest = self._latest()
+        return not self._stream.is_open or latest.keys() != self._told.keys() or any(map(self._is_due, latest.values()))
 
-    def _due(self) -> Iterator[Violation]:
-        for key, (violation, seen_at) in dict(self._seen()).items():
-            told = self._told.get(key)
-            if not told:
-                yield violation
-            elif violation.is_drill:  # Its value stays for a while, and stands for one occurrence.
-                if violation.value != told.violation.value:
-                    yield violation
-            elif seen_at > told.at and time.monotonic() >= told.at + REPEAT_S:
-                yield violation
+    def _is_due(self, violation: Violation) -> bool:
+        told = self._told.get(violation.key)
+        if not told:
+            return True
+        if violation.is_drill:  # Its value stays for a while, and stands for one occurrence.
+            return violation.value != told.violation.value
+        return violation.seen_at > told.at and time.monotonic() >= told.at + REPEAT_S
 
-    def _seen(self) -> Iterator[tuple[object, tuple[Violation, float]]]:
+    def _latest(self) -> dict[Key, Violation]:
+        return {violation.key: violation for violation in sorted(self._seen(), key=lambda each: each.seen_at)}
+
+    def _seen(self) -> Iterator[Violation]:
         for episode, state in self._episodes.open.items():
             if not state.latest or not state.description or state.description.gpu is None:
                 continue
             seen_at, found = state.latest
             is_covered = self._gpus is None or state.description.entity in self._gpus
             if is_covered and episode.condition.name in self._conditions and seen_at >= self._started:
-                violation = Violation(
+                yield Violation(
                     gpu=state.description.gpu,
                     condition=episode.condition.name,
                     xid=episode.xid,
@@ -93,5 +97,5 @@ class ViolationStream:
                     value=found.value,
                     fields=found.fields,
                     time=seen_at + self._engine.node.clock_offset,
+                    seen_at=seen_at,
                 )
-                yield violation.key, (violation, seen_at)

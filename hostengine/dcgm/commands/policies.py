@@ -117,7 +117,8 @@ def _covers(policy: types.Policy, conditions: Mapping[str, object], resets: bool
 
 
 def _as_struct(policy: types.Policy) -> Struct:
-    struct = layout("dcgmPolicy_v1")(version=version_word("dcgmPolicy_v1", 1), mode=MANUAL)
+    struct = layout("dcgmPolicy_v1")(version=version_word("dcgmPolicy_v1", 1))
+    struct.mode = MANUAL if policy["conditions"] else 0
     struct.action = RESET if _resets(policy) else 0
     conditions = cast(Mapping[str, Any], policy["conditions"])
     for place, name in enumerate(CONDITIONS):
