@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 Document = dict[str, object]
 TITLES = {"3": "DCGM GPU Diagnostic", "4": "DCGM Diagnostic"}
 GPUS = {"entity_group": "GPU", "entity_group_id": 1}
+INTERNAL_ERROR = {"error_id": 44, "error_category": 16, "error_severity": 4}  # In DCGM's numbers. It needs triage.
 
 
 def of_report(report: types.Diagnostic, major: str) -> Document:
@@ -66,9 +67,7 @@ def of_refusal(message: str, major: str) -> Document:
 
 
 def refused(message: str) -> Document:
-    """A failed result. The numbers are DCGM's for an internal error that needs triage."""
-    warning = {"warning": message, "error_id": 44, "error_category": 16, "error_severity": 4}
-    return {"status": "Fail", "warnings": [warning]}
+    return {"status": "Fail", "warnings": [{"warning": message, **INTERNAL_ERROR}]}
 
 
 def of_iterations(documents: Sequence[Document], has_passed: bool) -> Document:

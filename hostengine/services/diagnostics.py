@@ -10,7 +10,8 @@ from dcgmi_py import types
 from hostengine.core import limits
 from hostengine.engine import Engine
 from hostengine.modules import Modules
-from hostengine.modules.diagnostics import DiagnosticRequest, EndedTest, describe_tests
+from hostengine.modules.diagnostics import DiagnosticRequest, describe_tests
+from hostengine.modules.diagnostics import EndedTest as EndedTest
 from hostengine.services.budgets import Budgets
 from hostengine.services.callers import Caller
 from hostengine.services.connection import Connection

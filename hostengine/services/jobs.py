@@ -107,9 +107,9 @@ class JobService(Service):
         ]
 
     async def get_process(self, caller: Caller, pid: int, group: int = ALL_GPUS) -> types.Job:
+        uuids = None if group == ALL_GPUS else {gpu.uuid for gpu in changes.attached_gpus(self._node, group)}
         found = self._modules.jobs.process(pid)
-        if group != ALL_GPUS:
-            uuids = {gpu.uuid for gpu in changes.attached_gpus(self._node, group)}
+        if uuids is not None:
             found = replace(found, gpus={uuid: stats for uuid, stats in found.gpus.items() if uuid in uuids})
             if not found.gpus:
                 raise Refusal(Code.UNKNOWN_JOB, f"process {pid} was on no GPU of group {group}")

@@ -128,6 +128,7 @@ def test_a_process_is_shown_to_admins_only_and_within_the_group(node, local, adm
     assert 0 < answer.summary.maxGpuMemoryUsed < INT64_BLANK
     until(lambda: process(admin, os.getpid())[1].summary.endTime > 0)
     assert process(admin, os.getpid(), other)[0] == NO_DATA
+    assert process(admin, 77, group=99)[0] == NOT_CONFIGURED
     assert process(local, os.getpid())[0] == NO_PERMISSION
 
 

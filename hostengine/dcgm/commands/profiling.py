@@ -1,11 +1,10 @@
 """Which profiling fields a GPU has, and handing its counters over to a profiler."""
 
-from hostengine.core.fields import Missing
+from hostengine.core.fields import PUBLIC_FIELDS, Missing
 from hostengine.dcgm.declaration import DcgmModule, Request, command
 from hostengine.dcgm.members import fill
 from hostengine.dcgm.session import Session
 from hostengine.dcgm.status import Failure, Status
-from hostengine.modules.profiling import FIELDS
 
 STATUS_OF_REASON: dict[str | None, Status] = {
     "no_gpm": Status.PROFILING_NOT_SUPPORTED,
@@ -21,8 +20,9 @@ async def list_metric_groups(session: Session, request: Request) -> None:
     """Groups with different major ids can be watched together, which holds for all our fields."""
     answer = request.message.metricGroups
     offer = await session.services.profiling.get_gpu_profiling(session.caller, str(answer.gpuId))
-    # dcgm-exporter asks only when it starts, and must not go without these fields for having started in a pause.
-    fields = FIELDS if offer["reason"] == Missing.PAUSED else offer["fields"]
+    fields = offer["fields"]
+    if offer["reason"] == Missing.PAUSED:  # A client that asks only at its start must not lose them for good.
+        fields = [field.id for field in PUBLIC_FIELDS if field.is_profiling]
     if not fields:
         raise Failure(STATUS_OF_REASON.get(offer["reason"], Status.NO_DATA))
     size = len(answer.metricGroups[0].fieldIds)

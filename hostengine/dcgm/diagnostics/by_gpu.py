@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from dcgmi_py import types
 from dcgmi_py.diagnostics import names
+from dcgmi_py.diagnostics.documents import INTERNAL_ERROR
 from dcgmi_py.diagnostics.results import sentence
 from hostengine.dcgm.diagnostics.results import Result, failures_of, left_out, lines_of, worst_of
 from hostengine.dcgm.layouts import Struct
 from hostengine.dcgm.members import cut, write_text
 from hostengine.dcgm.status import Failure, Status
-from hostengine.modules.diagnostics.findings import KINDS
 
 CHECK_COUNT = 11
 PLACE_OF_CHECK = {
@@ -56,7 +56,7 @@ def write_report(response: Struct, report: types.Diagnostic) -> None:
 
 def write_system_error(response: Struct, text: str) -> None:
     write_text(response.systemError, "msg", text)
-    response.systemError.code = KINDS["worker"].error_id
+    response.systemError.code = INTERNAL_ERROR["error_id"]
 
 
 def mark_unused(response: Struct) -> None:

@@ -5,12 +5,12 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from dcgmi_py import types
+from dcgmi_py.diagnostics.documents import INTERNAL_ERROR
 from dcgmi_py.diagnostics.results import CATEGORIES, sentence, without_alarm_words
 from hostengine.dcgm.diagnostics.results import failures_of, left_out, lines_of, worst_of
 from hostengine.dcgm.entities import EntityGroup, Pair
 from hostengine.dcgm.layouts import Struct
 from hostengine.dcgm.members import cut, fill, write_text
-from hostengine.modules.diagnostics.findings import KINDS
 
 NO_ENTITY = Pair(EntityGroup.NONE, 0)
 NO_TEST = 0x70  # An error with this id is about the run as a whole.
@@ -47,7 +47,9 @@ def write_system_error(response: Struct, text: str) -> None:
     """dcgmi prints this in place of its table, so it is only for a run that has no failure to show."""
     error = response.errors[0]
     _write_message(error, Message(NO_TEST, NO_ENTITY, text))
-    _, error.code, error.category, error.severity, _ = KINDS["worker"]
+    error.code = INTERNAL_ERROR["error_id"]
+    error.category = INTERNAL_ERROR["error_category"]
+    error.severity = INTERNAL_ERROR["error_severity"]
     response.numErrors = 1
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from hostengine.dcgm.layouts import layout, version_word
 from hostengine.dcgm.members import write_text
 from hostengine.dcgm.session import Session
-from hostengine.modules.diagnostics import EndedTest
+from hostengine.services.diagnostics import EndedTest
 
 PROGRESS = 362
 TEST_OF_FIELD = {
