@@ -254,8 +254,10 @@ def test_an_instance_has_its_own_values(node, client):
 def test_a_watch_goes_on_through_a_detach_and_an_attach(node, client):
     client.watch(GPU_1, VIDEO_CLOCK)
     identity = shown(client.latest([GPU_1], [NAME, UUID, BUS_ID], is_live=True))
+    group = node.client.create_group("kept", [1])["id"]
     node.client.detach_driver()
     try:
+        assert shown(client.latest(fields=[TEMP], groupId=group)) == [(Status.NO_DATA, BLANK)]
         assert shown(client.latest([GPU_1], [VIDEO_CLOCK])) == [(Status.NO_DATA, BLANK)]
         assert shown(client.latest([GPU_1], [NAME, UUID, BUS_ID], is_live=True)) == identity
         assert client.history(GPU_1, VIDEO_CLOCK) == Status.NO_DATA

@@ -42,7 +42,7 @@ async def latest_values(session: Session, request: Request) -> bytes:
     is_live = bool(asked.flags & LIVE)
     pairs: Sequence[tuple[int, int]]
     pairs = [(each.entityGroupId, each.entityId) for each in counted(asked.entities, asked.entitiesCount)]
-    pairs = pairs or await members_of(session, asked.groupId)
+    pairs = pairs or await members_of(session, asked.groupId, with_detached=True)
     fields = counted(asked.fieldIdList, asked.fieldIdCount)
     fields = fields or (await session.services.watches.get_field_group(session.caller, asked.fieldGroupId))["fields"]
     if not pairs:
