@@ -7,6 +7,7 @@ from dcgmi_py import types
 from hostengine.core.definitions import ALL_GPUS
 from hostengine.modules import policy
 from hostengine.modules.health.ignored import parse_any_rule
+from hostengine.modules.policy.amendment import RESET
 from hostengine.modules.policy.stored import Policy
 from hostengine.services.callers import Caller
 from hostengine.services.inputs import Input
@@ -48,6 +49,8 @@ class PolicyService(Service):
     async def amend_policy(self, caller: Caller, group: int, conditions: types.Conditions, resets: bool) -> None:
         """Replaces only the conditions and the action that DCGM has too. Returns once it is armed."""
         parsed = parse_policy(conditions, [], CLEAR_AFTER_S).conditions if conditions else ()
+        if resets:
+            await self._modules.actions.validate(Policy(parsed, (RESET,), CLEAR_AFTER_S))
         await self._engine.change(lambda node: policy.amend_policy(node, group, parsed, resets, CLEAR_AFTER_S))
         await self._engine.reviewed(self._modules.policies.watch_of(group), self._modules.policies)
 
