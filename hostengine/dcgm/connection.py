@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from hostengine.dcgm.dispatch import answer
 from hostengine.dcgm.framing import BODY_BYTES, COMMAND_HEADER, HEADER, MAGIC, Kind, frame
-from hostengine.dcgm.memory import Memory
+from hostengine.dcgm.memory import SMALL_BYTES, Memory
 from hostengine.dcgm.refusals import Refusals
 from hostengine.dcgm.session import Session
 from hostengine.services import Caller, Services
@@ -92,8 +92,8 @@ class DcgmConnection(asyncio.Protocol):
         """Starts the commands that have arrived, and reads on only while there is room for another."""
         while self._has_room and self._start_next():
             self._cancel_deadline()
-        self._record_memory()
-        self._memory.enforce()
+        if self._record_memory() > SMALL_BYTES:
+            self._memory.enforce()
         if self.is_dropped:
             return
         if self._has_room or not self._received:  # With nothing queued, go on reading to see the client leave.
@@ -137,9 +137,11 @@ class DcgmConnection(asyncio.Protocol):
             if self._stall:
                 self._loop.call_soon(self._advance)
 
-    def _record_memory(self) -> None:
+    def _record_memory(self) -> int:
         unread = 0 if self.is_dropped else self._transport.get_write_buffer_size()
-        self._memory.record(self._caller.share, self, len(self._received) + sum(self._under_way.values()) + unread)
+        size = len(self._received) + sum(self._under_way.values()) + unread
+        self._memory.record(self._caller.share, self, size)
+        return size
 
     def _cancel_deadline(self) -> None:
         if self._deadline:

@@ -1,6 +1,7 @@
 """Bounds the memory that connections hold in messages and unread replies.
 
-Nobody waits for room, since a slow client could then hold up the others. Whoever holds the most loses a connection.
+Nobody waits for room, since a slow client could then hold up the others. The caller that holds the most loses the
+connection that has held for longest, which a prompt client's never has.
 """
 
 from typing import Protocol
@@ -13,7 +14,7 @@ class Holder(Protocol):
     is_dropped: bool
 
     @property
-    def is_idle(self) -> bool: ...
+    def serves_admin(self) -> bool: ...
 
     def drop(self) -> None: ...
 
@@ -23,7 +24,6 @@ class Memory:
         self._by_share: dict[str, dict[Holder, int]] = {}  # The one that has held for longest comes first.
 
     def record(self, share: str, holder: Holder, size: int) -> None:
-        """A dropped connection still holds its commands that are under way."""
         if size > SMALL_BYTES:
             self._by_share.setdefault(share, {})[holder] = size
         elif holder in self._by_share.get(share, ()):
@@ -32,15 +32,17 @@ class Memory:
                 del self._by_share[share]
 
     def enforce(self) -> None:
-        while sum(map(_total, self._by_share.values())) > LIMIT_BYTES:
-            greediest_first = sorted(self._by_share.values(), key=_total, reverse=True)
-            for holders in greediest_first:
-                if candidates := [each for each in holders if not each.is_dropped]:
-                    next((each for each in candidates if each.is_idle), candidates[-1]).drop()
+        while self._is_full():
+            for sizes in sorted(self._by_share.values(), key=lambda sizes: sum(sizes.values()), reverse=True):
+                if holders := [each for each in sizes if not each.is_dropped]:
+                    min(holders, key=lambda each: each.serves_admin).drop()
                     break
             else:
                 return
 
-
-def _total(sizes: dict[Holder, int]) -> int:
-    return sum(sizes.values())
+    def _is_full(self) -> bool:
+        """A dropped connection holds its commands until they end. Those get as much room again, to spare the others."""
+        held = [(holder, size) for sizes in self._by_share.values() for holder, size in sizes.items()]
+        total = sum(size for _, size in held)
+        connected = sum(size for holder, size in held if not holder.is_dropped)
+        return connected > LIMIT_BYTES or total > 2 * LIMIT_BYTES

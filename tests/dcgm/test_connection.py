@@ -248,6 +248,23 @@ def test_large_unfinished_messages_share_a_bounded_memory_and_cost_only_their_ow
     bench.run(scenario)
 
 
+def test_commands_that_outlast_a_dropped_connection_cost_the_others_nothing_until_they_are_too_many():
+    def holder():
+        made = Mock(is_dropped=False, serves_admin=False)
+        made.drop.side_effect = lambda: setattr(made, "is_dropped", True)
+        return made
+
+    shared = memory.Memory()
+    prompt, first, second = holder(), holder(), holder()
+    shared.record("a", prompt, MIB)
+    shared.record("b", first, memory.LIMIT_BYTES)
+    shared.enforce()
+    assert (prompt.is_dropped, first.is_dropped) == (False, True)
+    shared.record("b", second, memory.LIMIT_BYTES - MIB // 2)
+    shared.enforce()
+    assert (prompt.is_dropped, second.is_dropped) == (True, True)
+
+
 def test_unread_notifications_count_against_that_memory(bench, monkeypatch):
     monkeypatch.setattr(connection, "PATIENCE_S", 3600)
     monkeypatch.setattr(memory, "LIMIT_BYTES", MIB)

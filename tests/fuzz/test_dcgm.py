@@ -28,11 +28,23 @@ SEED = int(os.environ.get("FUZZ_SEED", 0))
 CASES = 8 * SCALE  # For each version of a command, as each of the two callers.
 PATIENCE_S = 0.3  # Then its client leaves, as from a diagnostic.
 ATTACH_AND_DETACH = [(0, 75), (0, 76)]  # They have no members to vary.
+UNREAD = ("header", "diagResponse", "statuses")
 LOOPBACK = {"address": "127.0.0.1"}
 ADMIN = {"uid": 0}
 
-LIKELY = [0, 1, 1, 1, 2, 3, TEMP, POWER, 0x7FFFFFFF]
-EXTREME = [-1, 7, 17, 33, 65, 129, 1025, 10**6, 0x7FFFFFF0, 0x7FFFFFFE, 2**31, 2**63 - 16, 2**63 - 1, 2**63]
+LIKELY = [0, 0, 1, 1, 1, 2, 3, TEMP, POWER, 0x7FFFFFFF]
+BLANK = 0x7FFFFFF0
+LIKELY_BY_NAME = {
+    **dict.fromkeys(["action", "validation", "syncboost", "flags", "startts", "endts"], (0,)),
+    **dict.fromkeys(["memclock", "smclock", "eccmode"], (BLANK,)),
+    **dict.fromkeys(["validate", "order"], (1,)),
+    **dict.fromkeys(["entityid", "gpuid", "computemode", "type"], (0, 1)),
+    "entitygroupid": (1, 1, 1, 1, 0, 3, 4),
+    "fieldid": (TEMP, TEMP, POWER, 50, 230, 1001),
+    "fieldtype": b"iids",
+    "val": (BLANK, 200),
+}
+EXTREME = [-1, 7, 17, 33, 65, 129, 1025, 10**6, BLANK, 0x7FFFFFFE, 2**31, 2**63 - 16, 2**63 - 1, 2**63]
 FLOATS = [-1, 1e-300, 1e308, 140737488355328.0, math.inf, -math.inf, math.nan]
 TEXTS = [b"", b" ", b"\n", b"\xff\xfe", "é\u202e".encode(), b"%s{0}", b"-1", b"0,0", b"a.b=c;=", b"'\"", b"9" * 30]
 
@@ -52,7 +64,7 @@ def members(struct):
     if isinstance(struct, ctypes.Array):
         entries = [(index, struct._type_) for index in range(min(2, len(struct)))]
     else:
-        entries = [(name, kind) for name, kind in struct._fields_ if name != "header"]
+        entries = [(name, kind) for name, kind in struct._fields_ if name not in UNREAD]
     for key, kind in entries:
         if is_text(kind) or not issubclass(kind, (ctypes.Array, ctypes.Structure, ctypes.Union)):
             yield struct, key, kind
@@ -81,10 +93,10 @@ def likely(holder, key, kind, random, ids):
     if key == "version" and (number := re.search(r"_v(\d+)", name)):
         return rows()[name].size | int(number[1]) << 24
     if is_text(kind):
-        return random.choice([b"", b"a", b"b"])
-    if known := ids.get(str(key).lower()):
-        return random.choice(known)
-    return random.choice(LIKELY)
+        return random.choice([b"a", b"b"]) if key in ("groupName", "fieldGroupName", "jobId") else b""
+    if isinstance(key, int) and len(holder) == 8:  # The power profiles, of which none is supported.
+        return 0
+    return random.choice(ids.get(str(key).lower(), LIKELY))
 
 
 def extreme(kind, random):
@@ -98,7 +110,7 @@ def varied(key, command, random, ids):
     places = list(members(message))
     for place in places:
         store(*place, likely(*place, random, ids))
-    for holder, name, kind in random.choices(places, k=random.randint(0, 3)):
+    for holder, name, kind in random.sample(places, min(len(places), random.randint(0, 3))):
         store(holder, name, kind, extreme(kind, random))
     return bytearray(message)
 
@@ -109,10 +121,7 @@ async def ids_for(site, caller):
     return {
         "groupid": [0x7FFFFFFF, await site.group(caller, *attached[:2]), await site.group(caller)],
         "fieldgroupid": [await site.field_group(caller, f"of {caller.connection.id}")],
-        "fieldid": [TEMP, POWER, 50, 230, 1001],
-        "entitygroupid": [1, 1, 1, 0, 3, 4],
-        "entityid": [0, 1],
-        "gpuid": [0, 1],
+        **LIKELY_BY_NAME,
     }
 
 

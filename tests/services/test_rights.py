@@ -25,7 +25,7 @@ OPERATIONS = {
     for name, method in inspect.getmembers(each, callable)
     if not name.startswith("_")
 }
-READS = {name for name in OPERATIONS if name.startswith(("get_", "list_", "stream_"))} - {
+READS = {name for name in OPERATIONS if name.startswith(("get_", "list_", "stream_", "wait_"))} - {
     "get_process",
     "get_maintenance",
 }
@@ -35,8 +35,15 @@ JOBS = {"start_job", "stop_job", "delete_job", "watch_processes", "unwatch_proce
 WATCHES |= {"create_dcgm_field_group", "set_health_watch"}
 RESERVATIONS = {"reserve", "end_reservation"}
 TRUSTED = {"detach_driver", "attach_driver", "inject", "set_policy", "delete_policy", "set_config", "enforce_config"}
-TRUSTED |= {"amend_policy", "pause_profiling", "resume_profiling", "delete_jobs", "start_diagnostic", "stop_diagnostic"}
-LOOPBACK_DCGM = READS | GROUPS | WATCHES | JOBS
+TRUSTED |= {
+    "amend_policy",
+    "pause_profiling",
+    "resume_profiling",
+    "stop_diagnostics",
+    "start_diagnostic",
+    "stop_diagnostic",
+}
+LOOPBACK_DCGM = READS | GROUPS | WATCHES | JOBS | {"delete_jobs"}
 WITHOUT_ROUTE = {  # Only DCGM's protocol asks for these.
     "amend_policy",
     "create_dcgm_field_group",
@@ -46,11 +53,14 @@ WITHOUT_ROUTE = {  # Only DCGM's protocol asks for these.
     "get_latest",
     "get_peer_access",
     "get_sampling",
+    "list_ended_tests",
     "list_topologies",
     "list_values",
     "set_debug_log",
+    "stop_diagnostics",
     "stream_violations",
     "unwatch_fields",
+    "wait_for_diagnostic",
     "watch_fields",
 }
 
