@@ -423,7 +423,7 @@ class Client:
 
     def end_reservation(self, reservation: int) -> None:
         """Free its GPUs or its place in the queue. No process is signalled."""
-        self._http.request("DELETE", f"/v1/reservations/{_segment(reservation)}")
+        self._http.change_as_user("DELETE", f"/v1/reservations/{_segment(reservation)}")
 
     def profiling(self) -> types.Profiling:
         """Whether the sampling of profiling counters is paused."""

@@ -73,7 +73,8 @@ def selectors(client: Client, arguments: argparse.Namespace, *, idle: bool, is_c
 def reserve(client: Client, wanted: dict[str, Any], wait_s: int | None, **terms: Any) -> Reservation:
     """Returns once the GPUs are held."""
     deadline = time.monotonic() + (wait_s or 0)
-    reservation = client.reserve(**wanted, **terms, wait_s=wait_s, process=this_process())
+    process = this_process() if wait_s or not terms.get("hold_s") else None  # The engine may not see this one.
+    reservation = client.reserve(**wanted, **terms, wait_s=wait_s, process=process)
     return wait_for_turn(client, reservation, deadline)
 
 

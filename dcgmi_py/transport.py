@@ -67,10 +67,34 @@ class Transport:
         with self._exchange(method, path, body, query, self._timeout_s + extra_s, token_use) as response:
             return json.loads(response.read() or "null")
 
-    def change_as_user(self, method: str, path: str, body: object) -> Any:
-        """A change that a local user may make without the token, also over TCP."""
-        with self._exchange(method, path, body, {}, self._timeout_s + USER_CHANGE_EXTRA_S, TokenUse.IF_ANY) as response:
-            return json.loads(response.read())
+    def change_as_user(self, method: str, path: str, body: object = None) -> Any:
+        """A change that is to belong to the caller. Only the Unix socket tells the engine who that is."""
+        route = self if self._socket_path else self._own_socket()
+        if isinstance(route, Transport):
+            return route.request(method, path, body, USER_CHANGE_EXTRA_S)
+        try:
+            return self.request(method, path, body, USER_CHANGE_EXTRA_S)
+        except Refused as refusal:
+            if refusal.status != 401:
+                raise
+            cure = f"start the engine with --socket {locations.SOCKET}, and share that folder with any container"
+            raise Refused(401, refusal.code, f"{route}: {cure}. Over TCP, {refusal}") from None
+
+    def _own_socket(self) -> Transport | str:
+        """The way to this very engine by its Unix socket, or why there is none."""
+        node = self.request("GET", "/v1/node")
+        path = node.get("socket")
+        if not path:
+            return f"the engine at {self._address} has no Unix socket"
+        local = Transport(f"unix://{path}", self._token, None, self._timeout_s)
+        try:
+            other = local.request("GET", "/v1/node")
+        except Unreachable as error:
+            return f"the engine's socket {path} is out of reach here ({error.__cause__})"
+        # The port may be another machine's, or forwarded to one, with an engine of this machine at the same path.
+        if any(other.get(key) != node[key] for key in ("hostname", "engine_started")):
+            return f"the engine at {self._address} is not the one at {path} here"
+        return local
 
     def require_token_if_remote(self) -> None:
         if self._token is None and not locations.is_loopback(self._host):

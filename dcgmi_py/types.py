@@ -82,8 +82,12 @@ class Problem(TypedDict):
 
 
 class Node(TypedDict):
+    """`socket` is the path of the API's Unix socket, as the engine sees it."""
+
     hostname: str
     engine_version: str
+    engine_started: float
+    socket: str | None
     simulated: bool
     expected_gpus: int
     missing_gpus: int

@@ -107,7 +107,7 @@ async def _run(options: Options) -> None:
     if not (export.counters or export.inline_counters or export.config_map) and os.path.exists(DCGM_COUNTERS):
         log.info("the built-in counters are used: give -f %s for dcgm-exporter's file", DCGM_COUNTERS)
 
-    engine, root = _create_engine(options, state)
+    engine, root = _create_engine(options, state, local_socket.path)
     commands = Commands((*PYTHON, "hostengine.worker", *_root_flags(options)), (*PYTHON, "hostengine.hotplug.write"))
     if options.simulate:
         commands = Commands((*PYTHON, "hostengine.sim.worker", str(root)), (*PYTHON, "hostengine.sim.write"))
@@ -166,7 +166,7 @@ def _metrics_socket(options: Options, systemd: Systemd) -> tuple[socket.socket, 
     return listen(options.metrics_listen, "--metrics-listen"), join_address(*options.metrics_listen)
 
 
-def _create_engine(options: Options, state: Folder) -> tuple[Engine, Path]:
+def _create_engine(options: Options, state: Folder, socket_path: str | None) -> tuple[Engine, Path]:
     folder = options.state_dir
     root = options.host_root
     driver = [*PYTHON, "hostengine.driver"]
@@ -177,7 +177,7 @@ def _create_engine(options: Options, state: Folder) -> tuple[Engine, Path]:
         log.info("the GPUs are simulated: `hostengine-sim` changes them, and deleting %s starts afresh", folder)
     elif os.geteuid():
         log.info("not running as root: a field that needs root has the reason no_permission")
-    about = About(os.environ.get("NODE_NAME") or socket.gethostname(), time.time(), bool(options.simulate))
+    about = About(os.environ.get("NODE_NAME") or socket.gethostname(), time.time(), bool(options.simulate), socket_path)
     sysfs = Sysfs(root)
     driver += [str(root), *_root_flags(options)]
     try:

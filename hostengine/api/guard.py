@@ -57,8 +57,7 @@ class Guard:
     def _caller(self, scope: Scope, authorization: bytes | None) -> Caller:
         uid, address = uid_and_address(scope["client"])
         connection = scope.get(CONNECTION) or Connection(persists=True)  # An app can be called with no server.
-        has_own_address = address is not None and address == scope["server"][0]
-        return Caller(WireProtocol.REST, connection, self._check(authorization), uid, address, has_own_address)
+        return Caller(WireProtocol.REST, connection, self._check(authorization), uid, address)
 
     def _check(self, authorization: bytes | None) -> TokenCheck:
         if authorization is None:

@@ -17,7 +17,7 @@ async def list_reservations(services: TheServices, caller: TheCaller) -> list[ty
 
 @router.post("/reservations", status_code=201, **NEEDS_TOKEN)
 async def reserve(services: TheServices, caller: TheCaller, body: NewReservation) -> types.Reservation:
-    """Chooses GPUs and reserves them in one step, or joins the queue. A local user needs no token."""
+    """Chooses GPUs and reserves them in one step, or joins the queue. It needs no token on the Unix socket."""
     return await services.reservations.reserve(caller, body)
 
 

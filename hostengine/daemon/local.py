@@ -24,6 +24,10 @@ class LocalSocket:
         self._bound: tuple[Path, socket.socket] | None = None
         self._server: Listener | None = None
 
+    @property
+    def path(self) -> str | None:
+        return str(self._bound[0]) if self._bound else None
+
     def listen(self, path: Path) -> None:
         """Open to every local user who can reach the path, as the port is."""
         mask = os.umask(0o111)  # A chmod afterwards would follow a link that was put in its place.

@@ -45,6 +45,7 @@ class About(NamedTuple):
     hostname: str
     started: float
     simulated: bool
+    socket: str | None = None  # The path of the API's Unix socket.
 
 
 class Engine:

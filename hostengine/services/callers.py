@@ -30,7 +30,6 @@ class Caller:
     token: TokenCheck = TokenCheck.ABSENT
     uid: int | None = None  # On the Unix socket only. Over TCP it would be that of the last proxy.
     address: str | None = None  # Over TCP only.
-    has_own_address: bool = False  # It calls from the very address at which it has reached the engine.
 
     @cached_property
     def is_admin(self) -> bool:

@@ -36,6 +36,8 @@ class NodeService(Service):
         return types.Node(
             hostname=engine.about.hostname,
             engine_version=__version__,
+            engine_started=engine.about.started,
+            socket=engine.about.socket,
             simulated=engine.about.simulated,
             expected_gpus=node.expected_gpus,
             missing_gpus=missing_gpus(node.problems),

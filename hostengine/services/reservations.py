@@ -63,11 +63,11 @@ class ReservationService(Service):
         uid = caller.uid
         process = None
         if new.process:
-            process, uid = await reservations.identify(new.process.pid, new.process.started, new.process.key, uid)
-            if caller.uid not in (None, uid) and not caller.is_admin:
+            process, process_uid = await reservations.identify(
+                new.process.pid, new.process.started, new.process.key, uid
+            )
+            if process_uid != uid and not caller.is_admin:
                 raise not_yours(f"process {process.pid}")
-        elif uid is None and not caller.is_admin:
-            raise Refusal(Code.UNAUTHORIZED, "over TCP, a reservation needs the token or your process")
         elif new.wait_s or not new.hold_s:
             raise Refusal(Code.INVALID, "give the process that waits or keeps the GPUs, or else only hold_s")
         await self._modules.settings.wait()

@@ -14,7 +14,6 @@ class Role(Enum):
 
     ANYONE = auto()
     SOCKET_USER = auto()
-    LOCAL_REST_CLIENT = auto()  # Over TCP, from this machine.
     DCGM_CLIENT = auto()
     LOOPBACK_DCGM_CLIENT = auto()
 
@@ -116,10 +115,10 @@ RIGHTS = {
     "select": ADMIN_CHANGE,
     "pause_profiling": ADMIN_CHANGE,
     "resume_profiling": ADMIN_CHANGE,
-    # Reservations. Over TCP, the caller's process shows whose one is.
+    # Reservations.
     "list_reservations": READ,
     "get_reservation": READ,
-    "reserve": change_by(Role.SOCKET_USER, Role.LOCAL_REST_CLIENT),
+    "reserve": change_by(Role.SOCKET_USER),
     "end_reservation": change_by(Role.SOCKET_USER),
     # Jobs and processes.
     "list_jobs": READ,
@@ -203,8 +202,6 @@ def _roles_of(caller: Caller) -> set[Role]:
         return roles
     if caller.uid is not None:
         roles.add(Role.SOCKET_USER)
-    if caller.protocol is WireProtocol.REST and (caller.is_loopback or caller.has_own_address):
-        roles.add(Role.LOCAL_REST_CLIENT)
     if caller.protocol is WireProtocol.DCGM:
         roles.add(Role.DCGM_CLIENT)
         if caller.is_loopback:

@@ -164,17 +164,18 @@ async def test_only_the_owner_and_an_admin_see_the_names_or_end_it(site, lab):
     assert (await lab.listed(), child.poll()) == ([], None)
 
 
-async def test_over_tcp_the_descriptor_shows_whose_process_it_is(site, lab):
+async def test_the_descriptor_shows_the_process_and_only_the_socket_shows_the_owner(site, lab):
     child, process = lab.process()
-    local = rest(address="127.0.0.1")
-    with refused(Code.UNAUTHORIZED, "token or your process"):
-        await lab.reserve(local, hold_s=60)
+    with refused(Code.UNAUTHORIZED, "needs the token"):
+        await lab.reserve(rest(address="127.0.0.1"), process=process)
     with refused(Code.NOT_SUPPORTED, "cannot be seen"):
-        await lab.reserve(local, process=process.model_copy(update={"key": "0" * 32}))
+        await lab.reserve(rest(uid=USER), process=process.model_copy(update={"key": "0" * 32}))
     with refused(Code.UNAUTHORIZED, "not yours"):
         await lab.reserve(rest(uid=USER), process=process)
-    held = await lab.reserve(local, process=process.model_copy(update={"pid": 1}))  # As in a container.
+    held = await lab.reserve(process=process.model_copy(update={"pid": 1}))  # As in a container.
     assert (held["pid"], held["uid"]) == (child.pid, ME)
+    held = await lab.reserve(rest(callers.TokenCheck.RIGHT, address="127.0.0.1"), process=process)
+    assert (held["pid"], held["uid"]) == (child.pid, None)
 
 
 async def test_it_passes_to_a_child_that_outlives_the_command_and_not_to_a_reused_pid(site, lab):

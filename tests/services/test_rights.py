@@ -4,7 +4,6 @@ import asyncio
 import inspect
 import os
 import re
-from dataclasses import replace
 from unittest.mock import Mock
 
 import httpx
@@ -42,8 +41,7 @@ ROWS = {
     "another user, DCGM": (dcgm(uid=USER), READS | GROUPS | JOBS | RESERVATIONS | WATCHES),
     "root with a wrong token": (rest(TokenCheck.WRONG, uid=0), READS),
     "remote": (rest(address=REMOTE), READS),
-    "loopback": (rest(address="127.0.0.1"), READS | {"reserve"}),
-    "this machine, by its name": (replace(rest(address=REMOTE), has_own_address=True), READS | {"reserve"}),
+    "loopback": (rest(address="127.0.0.1"), READS),
     "remote, DCGM": (dcgm(address=REMOTE, persists=True), READS | GROUPS | WATCHES),
     "loopback, DCGM": (loopback(), READS | GROUPS | WATCHES | JOBS | {"set_health_watch"}),
     "mapped loopback, DCGM": (dcgm(address="::ffff:127.0.0.2"), READS | GROUPS | WATCHES | JOBS | {"set_health_watch"}),
@@ -99,7 +97,7 @@ def test_the_routes_the_operations_and_the_table_agree():
 async def ask(app, route, **options):
     (method,) = route.methods
     path = re.sub(r"\{.*?\}", "0", route.path)
-    async with httpx.AsyncClient(transport=httpx.ASGITransport(app, client=(REMOTE, 1)), trust_env=False) as client:
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), trust_env=False) as client:
         return await client.request(method, f"http://localhost{path}", params={"entities": "0"}, **options)
 
 

@@ -58,7 +58,7 @@ class Lab:
         # The engine only gets the /run, since its own folders may be in one that is covered.
         self._engines = self._namespace([], ["mount -t tmpfs -o mode=755 none /run", "mkdir -m 755 /run/hostengine"])
         self._users = self._namespace(self._engines, mounts(machine.root))
-        self.engine = prepare("--socket", SOCKET, preset="h100", wrapper=self._engines).start()
+        self.engine = prepare("--socket", SOCKET, "--reserve-max-gpus", 2, preset="h100", wrapper=self._engines).start()
         until(self.engine.reporting, [0, 1])
 
     def _namespace(self, outer, script):
@@ -101,7 +101,7 @@ def test_three_users_queue_never_share_a_card_and_get_a_report_that_adds_up(prep
     assert "place 1" in bob.stderr.readline()
     impatient = lab.submit(ADA)
     assert "place 2" in impatient.stderr.readline()
-    cat = lab.submit(CAT)
+    cat = lab.submit(CAT, "--host", lab.engine.address)  # The port leads to the socket.
     assert "place 3" in cat.stderr.readline()
     impatient.send_signal(signal.SIGINT)
     assert impatient.wait(60) == 130
@@ -111,6 +111,7 @@ def test_three_users_queue_never_share_a_card_and_get_a_report_that_adds_up(prep
 
     seen = json.loads(lab.cli(BOB, "reservations", "--format", "json").stdout)
     assert [each["user"] for each in seen] == [None, str(BOB), None]
+    assert "may have 2 GPUs" in lab.cli(ADA, "select", "-n", 2, "--hold", 60, exits=225).stderr
     lab.cli(BOB, "reservations", "--end", seen[0]["id"], exits=239)
 
     until(lambda: lab.seconds(ADA))

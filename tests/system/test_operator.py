@@ -110,14 +110,22 @@ def test_a_selection_can_be_held_and_a_wait_can_be_limited(engine):
     assert engine.cli("reservations", "--end", 1).stdout.count("reserved by") == 1
 
 
+def test_with_no_socket_a_reservation_needs_the_token(prepare):
+    engine = prepare("--no-socket").start()
+    until(engine.reporting, [0, 1, 2])
+    report = run(engine.cli_command("run", "--", "/usr/bin/env"), exits=239, env={}).stderr
+    assert "has no Unix socket: start the engine with --socket" in report
+    assert "CUDA_VISIBLE_DEVICES=GPU-" in engine.cli("run", "--", "/usr/bin/env").stdout
+
+
 def test_a_waiter_outlasts_a_killed_engine(prepare, spawn):
-    engine = prepare("--reserve-max-gpus", 1).start()
+    engine = prepare().start()
     until(engine.reporting, [0, 1, 2])
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | {"env": {"PATH": os.defpath}}
-    first = spawn(engine.cli_command("run", "--", *SHOW), **pipes)
+    first = spawn(engine.cli_command("run", "-n", 3, "--", *SHOW), **pipes)
     assert first.stdout.readline().startswith("<GPU-")
     second = spawn(engine.cli_command("run", "--wait", "--", *SHOW), **pipes)
-    assert "you have 1" in second.stderr.readline()
+    assert "place 1" in second.stderr.readline()
     engine.kill()
     assert "your place is kept" in second.stderr.readline()
     first.kill()

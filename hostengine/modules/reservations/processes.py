@@ -1,7 +1,7 @@
 """Finds and follows the processes that reservations belong to. All of this can block.
 
-A client opens a memfd with a random key in its name. Only its own user and root can see that name, so it shows who
-asks, in whatever pid or network namespace. Its children inherit it, and the reservation passes to one of them.
+A client opens a memfd with a random key in its name. Only its own user and root can see that name, so it shows which
+process asks, in whatever pid namespace. Its children inherit it, and the reservation passes to one of them.
 """
 
 import os

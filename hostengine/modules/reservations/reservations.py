@@ -79,8 +79,6 @@ class Reservations(Module):
         found = await _read(self._identifier, partial(processes.identify, pid, started, key, peer_uid))
         if not found:
             cure = "the engine must run on this machine and see the host's processes"
-            if peer_uid is None:
-                cure += ", and one without root must be asked on its Unix socket"
             raise Refusal(Code.NOT_SUPPORTED, f"your process cannot be seen, so nothing is reserved for it: {cure}")
         return found
 

@@ -20,7 +20,7 @@ class Process:
 class Reservation:
     wish: Wish
     since: float
-    uid: int | None = None  # None if the token's holder has asked over TCP, and has named no process.
+    uid: int | None = None  # None if the token's holder has asked over TCP.
     user: str | None = None
     has_quota: bool = True
     is_shared: bool = False
