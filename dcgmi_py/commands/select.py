@@ -10,6 +10,7 @@ from dcgmi_py.output import print_json
 from dcgmi_py.selection import add_selectors, reserve, selectors
 
 EXAMPLE = "dcgmi_py select -n 2 --capability 8.0 --format env"
+WAITER_HOLD_S = 60  # Or the next in the queue would be given the same GPUs a second later.
 COMPOSE = """\
 deploy:
   resources:
@@ -24,7 +25,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_selectors(parser)
     help = "only GPUs that nobody uses; the default with --hold or --wait, unless --min-free-memory is given"
     parser.add_argument("--idle", action="store_true", help=help)
-    parser.add_argument("--hold", metavar="TIME", type=duration, help="reserve them for this long, as in 60 or 10m")
+    help = f"reserve them for this long, as in 90 or 10m (default: {WAITER_HOLD_S} s after a --wait for idle GPUs)"
+    parser.add_argument("--hold", metavar="TIME", type=duration, help=help)
     add_format(parser, "env", "docker", "cdi", "compose")
 
 
@@ -35,8 +37,8 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
     idle = arguments.idle or (reserves and not arguments.min_free_memory)
     wanted = selectors(client, arguments, idle=idle, is_confined=is_confined)
     if reserves:
-        is_shared = not (idle or arguments.hold)
-        chosen = reserve(client, wanted, arguments.wait, hold_s=arguments.hold, shared=is_shared)["uuids"]
+        hold_s = arguments.hold or (WAITER_HOLD_S if idle else None)
+        chosen = reserve(client, wanted, arguments.wait, hold_s=hold_s, shared=not hold_s)["uuids"]
     else:
         chosen = [str(number) for number in client.selection(**wanted)["gpus"]]
     gpus = [client.gpu(name) for name in chosen]

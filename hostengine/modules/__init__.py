@@ -10,6 +10,7 @@ from dcgmi_py import types
 from hostengine.core.declared import DECLARED
 from hostengine.core.documents import AnyTable
 from hostengine.core.entity import Entity
+from hostengine.core.errors import Code, Refusal
 from hostengine.core.fields import Value
 from hostengine.core.inventory import Gpu
 from hostengine.core.logged_faults import LOGGED_FAULTS
@@ -69,6 +70,7 @@ class Modules:
         self, engine: Engine, actions_dir: Path, host_root: Path, commands: Commands, scheduler: Scheduler | None = None
     ) -> None:
         node = engine.node
+        self._node = node
         self.tenants = Tenants(engine)
         node.modules += [self.tenants]  # First, so that the others see who has just come.
         self.drains = Drains(engine, scheduler) if scheduler else None
@@ -128,13 +130,19 @@ class Modules:
         )
 
     async def _start_diagnostic(self, level: int, gpus: list[str]) -> types.Diagnostic:
+        """A repair's. Level 1 only reads, and the others would take a GPU that its user has yet to open."""
+        if level > 1:
+            for entity in self._node.find(gpus):
+                gpu = self._node.registry.gpus[entity]
+                if self._is_reserved(gpu.uuid):
+                    raise Refusal(Code.IN_USE, f"GPU {gpu.id} is reserved")
         return await self.diagnostics.start(DiagnosticRequest(level), gpus, None)
 
     async def _reset(self, gpu: Entity, deadline_s: float) -> None:
         await self.resets.reset([gpu.key], deadline_s)
 
-    def _is_reserved(self, gpu: Gpu) -> bool:
-        return any(gpu.uuid in each.uuids for each in self.reservations.held.values())
+    def _is_reserved(self, uuid: str | None) -> bool:
+        return any(uuid in each.uuids for each in self.reservations.held.values())
 
     def _faults(self, gpu: Gpu, values: Mapping[int, Value]) -> list[str]:
         faults = [incident.named_message for incident in self.health.objections(gpu.entity, values, time.monotonic())]

@@ -120,6 +120,10 @@ async def test_a_reservation_is_waited_for(site):
     held = await reservations.reserve(site.admin, NewReservation(entities=["0"], hold_s=600))
     with refused(Code.IN_USE, "reserved"):
         await hand_over(site, wait_s=0)
+    await site.modules.latch.detach(0, lambda: False)  # The reservation outlasts this.
+    with refused(Code.IN_USE, "reserved"):
+        await hand_over(site, wait_s=0)
+    await site.modules.latch.attach(0, lambda: False)
     await reservations.end_reservation(site.admin, held["id"])
     assert (await hand_over(site, wait_s=0))["driver"] == "vfio-pci"
 

@@ -16,6 +16,7 @@ from hostengine.schedulers.scheduler import DrainedBy
 from hostengine.services.devices import HandoverOperation
 from hostengine.services.health import NewAcknowledgement
 from hostengine.services.policies import NewPolicy
+from hostengine.services.reservations import NewReservation
 from hostengine.store import StoreError
 from hostengine.workflows import drains, runner
 from hostengine.workflows.runner import End
@@ -502,6 +503,16 @@ async def test_a_maintenance_puts_off_a_reboot_that_was_asked_for(site, is_drain
     assert not site.scheduler.wants_reboot
     await (site.modules.drains.release("maintenance") if is_drained else site.modules.latch.attach(0, stays))
     await site.until(lambda: site.scheduler.wants_reboot)
+
+
+async def test_a_reservation_puts_off_the_load(site):
+    site.configure(diagnostic_level=2)
+    held = await site.services.reservations.reserve(site.admin, NewReservation(entities=["0"], hold_s=600))
+    site.machine.raise_xid(1, NEEDS_RESET)
+    await site.until(lambda: site.count("diagnostic_started") or "GPU 0 is reserved" in str(site.repairs))
+    assert not site.count("diagnostic_started")
+    await site.services.reservations.end_reservation(site.admin, held["id"])
+    await site.reaches("done", "of level 2, has passed")
 
 
 async def test_a_gpu_that_is_handed_over_puts_off_a_reboot(site):

@@ -129,6 +129,16 @@ async def test_what_can_never_be_met_is_refused_at_once(site, lab):
     assert await lab.listed() == []
 
 
+async def test_nobody_waits_for_a_card_that_was_replaced(site, lab):
+    model = site.machine.world.cards[1].model
+    await asyncio.to_thread(site.machine.remove, 1, 30)
+    site.machine.add(model, 1)
+    await site.until(lambda: len(site.node.inventory.gpus) == 4 and site.node.inventory.gpus[1].reason == "replaced")
+    for request in ({"count": 4}, {"entities": ["1"]}):
+        with refused(Code.TOO_FEW_GPUS, "waiting would not help.*GPU 1: it was replaced"):
+            await lab.run(wait_s=600, **request)
+
+
 async def test_sharers_are_not_promised_the_same_memory(site, lab):
     request = {"entities": ["0"], "idle": False, "shared": True, "min_free_mib": 30_000}
     first, _ = await lab.run(**request)

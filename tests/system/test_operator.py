@@ -110,6 +110,11 @@ def test_a_selection_can_be_held_and_a_wait_can_be_limited(engine):
     assert engine.cli("reservations", "--end", 1).stdout.count("reserved by") == 1
 
 
+def test_two_who_wait_for_a_selection_get_different_gpus(engine):
+    first, second = (engine.cli("select", "--wait", "--format", "docker").stdout for _ in range(2))
+    assert first != second
+
+
 def test_with_no_socket_a_reservation_needs_the_token(prepare):
     engine = prepare("--no-socket").start()
     until(engine.reporting, [0, 1, 2])

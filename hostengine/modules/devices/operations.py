@@ -37,7 +37,7 @@ class Operations(Module):
         holders: Holders,
         command: Sequence[str],
         user_of: Callable[[Gpu], str | None],
-        is_reserved: Callable[[Gpu], bool],
+        is_reserved: Callable[[str | None], bool],
         restorers: Sequence[Restorer],
         scheduler: Scheduler | None,
     ) -> None:

@@ -9,7 +9,6 @@ from functools import partial
 from hostengine.core.definitions import Definitions
 from hostengine.core.errors import Code, Refusal
 from hostengine.core.host import parse_bus_id, sysfs_address
-from hostengine.core.inventory import Gpu
 from hostengine.core.node import Node
 from hostengine.core.restoring import RESTORE_S, Restorer
 from hostengine.engine import Engine
@@ -34,7 +33,7 @@ class Vfio:
         cards: Cards,
         resets: Resets,
         tools: Tools,
-        is_reserved: Callable[[Gpu], bool],
+        is_reserved: Callable[[str | None], bool],  # By UUID.
         restorers: Sequence[Restorer],
     ) -> None:
         self._engine = engine
@@ -75,9 +74,9 @@ class Vfio:
                 raise _unseen(situation.census.blind_spot)
             plan = plan_hand_over(handover.bus_id, situation, self._node.is_fabric_shared)
             self._resets.require_no_jobs(plan, situation.census, handover.force)
-            gpu = self._cards.attached_in(handover.bus_id)
-            if gpu and self._is_reserved(gpu):
-                raise Refusal(Code.IN_USE, f"GPU {gpu.id} is reserved: `dcgmi_py holders` shows by whom")
+        if handover.to_guest and self._is_reserved(self._node.occupant(handover.bus_id)):  # Also while it is detached.
+            advice = "`dcgmi_py reservations` shows by whom"
+            raise Refusal(Code.IN_USE, f"the GPU at {handover.bus_id} is reserved: {advice}")
 
     async def hand_over(self, handover: Handover) -> None:
         bus_id = handover.bus_id

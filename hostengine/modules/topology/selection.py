@@ -93,6 +93,8 @@ class Survey:
     def _objection(self, gpu: Gpu, wish: Wish, claims: Claims) -> Objection | None:
         if gpu.uuid in wish.outside:
             return Objection(Obstacle.UNSUITED, "it is outside your CUDA_VISIBLE_DEVICES, job or container")
+        if gpu.reason == "replaced":
+            return Objection(Obstacle.UNSUITED, "it was replaced by another card")
         if gpu.state is not State.OK:
             return Objection(Obstacle.OUT_OF_SERVICE, f"it is {gpu.state}")
         values = self._values.get(gpu)
