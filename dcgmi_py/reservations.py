@@ -6,7 +6,6 @@ import os
 import time
 
 from dcgmi_py import Client, Refused, Unreachable
-from dcgmi_py.entities import NOT_FOUND
 from dcgmi_py.exits import Exit, Failure
 from dcgmi_py.kernel_files import read_text
 from dcgmi_py.locations import RESERVATION_MEMFD
@@ -61,16 +60,6 @@ def _next_state(client: Client, last: Reservation, deadline: float) -> Reservati
                 reason = last["reason"] or "others were ahead"
                 raise Refused(409, "too_few_gpus", f"the time to wait is over: {reason}") from None
             raise Failure(Exit.INSUFFICIENT_SIZE, f"reservation {last['id']} was ended while it waited") from None
-
-
-def reservations_if_any(client: Client) -> list[Reservation]:
-    """An older engine lacks the route."""
-    try:
-        return client.reservations()
-    except Refused as refusal:
-        if refusal.status != NOT_FOUND:
-            raise
-        return []
 
 
 def describe(reservation: Reservation) -> str:

@@ -97,7 +97,7 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
     for config in configs:
         if config["reset_required"]:
             note(f"the new ECC mode of GPU {config['gpu']} waits for a reset or a reboot.")
-        lacking = [name for name in config["drift"] if name in config.get("declared", ())]
+        lacking = [name for name in config["drift"] if name in config["declared"]]
         drifted = [name for name in config["drift"] if name not in lacking]
         if lacking:
             note(f"GPU {config['gpu']} lacks its declared {', '.join(lacking)}: `dcgmi_py health --node` says why.")
@@ -111,7 +111,7 @@ def _name_declared(client: Client, group: int) -> None:
 
 
 def _note_declared(configs: list[Config]) -> None:
-    names = dict.fromkeys(name for config in configs for name in config.get("declared", ()))
+    names = dict.fromkeys(name for config in configs for name in config["declared"])
     if names:
         note(f"these are declared in the engine's configuration file, and change only there: {', '.join(names)}.")
 

@@ -8,7 +8,7 @@ from contextlib import closing
 
 from dcgmi_py import Client
 from dcgmi_py.arguments import add_format, require, whole_number
-from dcgmi_py.entities import entities_if_any, of_kind
+from dcgmi_py.entities import of_kind
 from dcgmi_py.exits import Exit, Failure
 from dcgmi_py.output import (
     Row,
@@ -100,7 +100,7 @@ def _list(client: Client, arguments: argparse.Namespace) -> None:
         return
     print(f"{counted(len(gpus), 'GPU')} found ({'All' if arguments.all else 'Active'}).")
     print_table(("GPU ID", "Device Information"), [[(str(gpu["id"]), _describe(gpu))] for gpu in gpus])
-    _list_others(entities_if_any(client))
+    _list_others(client.entities())
     for remark in _remarks(client, len(gpus), len(known) - len(gpus), arguments.all):
         print(f"Note: {remark}.")
 

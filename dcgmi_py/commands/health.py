@@ -183,7 +183,7 @@ def _text(incident: Incident) -> str:
     text = f"{incident['message']}. {incident['action']}. [{incident['id']}]"
     if tenants := named_in(incident):
         text += f" Affected: {tenants}."
-    cause = incident.get("cause")  # An older engine has none.
+    cause = incident["cause"]
     return f"{text} It follows from {cause}." if cause else text
 
 
@@ -233,7 +233,7 @@ def _list(incidents: list[Incident], format: str) -> None:
             "What to do": incident["action"],
             "Clears": incident["clears"],
         }
-        if cause := incident.get("cause"):
+        if cause := incident["cause"]:
             rows["Follows from"] = cause
         if given := incident["acknowledged"]:
             rows["Acknowledged"] = f"{timestamp(given['time'])} {given['note']}"

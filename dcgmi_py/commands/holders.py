@@ -8,7 +8,7 @@ from dcgmi_py import Client
 from dcgmi_py.arguments import add_format
 from dcgmi_py.holders import origin
 from dcgmi_py.output import note, print_columns, print_json
-from dcgmi_py.reservations import describe, reservations_if_any
+from dcgmi_py.reservations import describe
 from dcgmi_py.tenants import HIDDEN, describe_idle, size
 
 TYPE_CHECKING = False
@@ -26,8 +26,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(client: Client, arguments: argparse.Namespace) -> None:
     only = None if arguments.gpuid is None else client.gpu(arguments.gpuid)["id"]
     holders = client.holders()
-    reservations = reservations_if_any(client)
-    idle = holders.get("idle", [])  # An older engine has none.
+    reservations = client.reservations()
+    idle = holders["idle"]
     if only is not None:
         reservations = [each for each in reservations if only in each["gpus"]]
         idle = [each for each in idle if each["gpu"] == only]
@@ -56,8 +56,8 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
 
 def _row(holder: Holder) -> list[str]:
     held = _gpus(holder["gpus"]) or ", ".join(holder["devices"])
-    kind = f"daemon ({holder['daemon']})" if holder.get("daemon") else "job"
-    memory = size(holder.get("memory_bytes"))
+    kind = f"daemon ({holder['daemon']})" if holder["daemon"] else "job"
+    memory = size(holder["memory_bytes"])
     return [str(holder["pid"]), holder["command"] or "?", kind, holder["user"] or "?", origin(holder), memory, held]
 
 

@@ -6,7 +6,7 @@ import argparse
 
 from dcgmi_py import Client
 from dcgmi_py.arguments import add_dcgmi_json, add_format, require
-from dcgmi_py.entities import entities_if_any, of_kind
+from dcgmi_py.entities import of_kind
 from dcgmi_py.exits import Exit, Failure
 from dcgmi_py.output import Row, print_json, print_table, print_tree, reason_text, tree
 from dcgmi_py.per_gpu import ask_each_gpu
@@ -59,7 +59,7 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
     elif arguments.errors:
         _errors(found[0], arguments.json)
     else:
-        _states(found, [entity["name"] for entity in of_kind(entities_if_any(client), "nvswitch")])
+        _states(found, [entity["name"] for entity in of_kind(client.entities(), "nvswitch")])
 
 
 def _states(found: list[NvLinks], switches: list[str]) -> None:

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 from dcgmi_py import Client, ClientError
-from dcgmi_py.entities import entities_if_any
-from dcgmi_py.reservations import reservations_if_any
 from dcgmi_py.types import Driver, EntityEntry, Event, Gpu, GpuProcesses, Incident, Node, Reading, Reservation
 
 T = TypeVar("T")
@@ -80,7 +78,7 @@ class Feeds:
         self.status: Feed[Status] = Feed(lambda: _polled(self._status))
         self.rounds: Feed[list[Values]] = Feed(self._histories)
         self.processes: Feed[list[GpuProcesses]] = Feed(lambda: _polled(client.processes))
-        self.reservations: Feed[list[Reservation]] = Feed(lambda: _polled(lambda: reservations_if_any(client)))
+        self.reservations: Feed[list[Reservation]] = Feed(lambda: _polled(client.reservations))
 
     def wait(self) -> None:
         """Waits for the first answers. An absent engine is an error here: at the start it is seldom just restarting."""
@@ -94,9 +92,7 @@ class Feeds:
     def _status(self) -> Status:
         client = self._client
         events = self._recent_events()  # First, as it alone can be slow, and would age the rest.
-        return Status(
-            client.node(), client.driver(), client.gpus(), client.incidents(), events, entities_if_any(client)
-        )
+        return Status(client.node(), client.driver(), client.gpus(), client.incidents(), events, client.entities())
 
     def _recent_events(self) -> list[Event]:
         """Reads on from the newest known event. If that one is gone, the journal was replaced, and is read whole."""

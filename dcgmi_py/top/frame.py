@@ -274,7 +274,7 @@ def _processes(status: Status, processes: dict[str, GpuProcesses]) -> Panel:
     remarks = []
     if hidden := sum((entry["count"] or 0) - len(entry["processes"] or ()) for entry in counted.values()):
         remarks.append(f"{hidden} hidden: needs the token, or --names-for-local-users")
-    if blind_spot := next(filter(None, (entry.get("blind_spot") for entry in counted.values())), None):
+    if blind_spot := next(filter(None, (entry["blind_spot"] for entry in counted.values())), None):
         lines.insert(0, Text(f"  {blind_spot}", "yellow"))
     if unknown := [str(gpu) for gpu in entries if gpu not in counted]:
         remarks.append(f"not known on GPU {','.join(unknown)}")
@@ -285,7 +285,7 @@ def _processes(status: Status, processes: dict[str, GpuProcesses]) -> Panel:
 
 def _held(processes: dict[str, GpuProcesses], reservations: list[Reservation]) -> list[Panel]:
     """It takes no room while it has nothing."""
-    idle = filter(None, (entry.get("idle") for entry in processes.values()))
+    idle = filter(None, (entry["idle"] for entry in processes.values()))
     lines = [Text(f"  {describe_idle(each)}", "yellow") for each in idle]
     for each in reservations:
         gpus = f"GPU {','.join(map(str, each['gpus']))}" if each["gpus"] else "Waiting"

@@ -14,9 +14,9 @@ def process_lines(entries: dict[int, GpuProcesses]) -> list[Text]:
     rows = []
     for gpu, entry in entries.items():
         for each in sorted(entry["processes"] or (), key=lambda process: -(process["memory_bytes"] or 0)):
-            names = (each.get("user") or "?", each.get("program") or "?")  # An older engine has none.
+            names = (each["user"] or "?", each["program"] or "?")
             rows.append((f"GPU {gpu}", f"pid {each['pid']}", *names, size(each["memory_bytes"]), origin(each)))
-        for tenant in entry.get("allocations", ()):
+        for tenant in entry["allocations"]:
             rows.append((f"GPU {gpu}", "no process", tenant["user"] or "-", "-", "-", origin(tenant)))
     widths = [min(max(map(cell_len, column)), NAME_WIDTH) for column in zip(*rows, strict=True)]
     lines = []
