@@ -8,6 +8,7 @@ from hostengine.core.entity import Entity
 from hostengine.core.records import NvmlProcess
 
 NAMED = 16  # In one event or incident.
+MPS_SERVER = "nvidia-cuda-mps"  # As the kernel cuts its name.
 
 
 class Tenant(NamedTuple):
@@ -20,6 +21,11 @@ class Tenant(NamedTuple):
     container: str | None = None  # Its name in its pod, or else the first 12 digits of its id.
     pod: str | None = None
     namespace: str | None = None
+
+    @property
+    def is_mps_server(self) -> bool:
+        """Anyone can give a process this name, so it never counts inside a pod or a job that has the GPU."""
+        return self.program == MPS_SERVER and not (self.pod or self.job)
 
     def as_schedulers_name_it(self) -> "Tenant":
         """What dcgm-exporter's labels tell of it."""
@@ -44,6 +50,7 @@ class Occupant(NamedTuple):
     entity: Entity  # The GPU, or its GPU instance.
     process: NvmlProcess | None = None
     is_system: bool = False  # One of the driver's daemons, or a diagnostic of the engine's own.
+    is_unmatched: bool = False  # It is of one of the device's allocations, and nothing says of which.
 
 
 def to_name(tenants: Iterable[Tenant]) -> tuple[Tenant, ...]:

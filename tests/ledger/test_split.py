@@ -68,8 +68,9 @@ def test_no_name_passes_for_another_or_for_a_row_of_the_ledger():
 
 loads = st.dictionaries(st.sampled_from([ANN, BOB, CAT]), st.integers(0, 100))  # Time-slicing and MPS look alike.
 busy = st.integers(0, 100).map(lambda percent: percent / 100) | st.just("not_supported")
-instances = st.lists(st.builds(Partition, st.sampled_from([1 / 7, 2 / 7]), busy, loads), max_size=3)
-layouts = st.builds(Partition, st.just(1), busy, loads).map(lambda whole: [whole]) | instances
+unmatched = st.frozensets(st.sampled_from([ANN, BOB]))
+instances = st.lists(st.builds(Partition, st.sampled_from([1 / 7, 2 / 7]), busy, loads, unmatched), max_size=3)
+layouts = st.builds(Partition, st.just(1), busy, loads, unmatched).map(lambda whole: [whole]) | instances
 EVENTS = ("detach", "unreadable", "reset", "rebind", "clock", "pause", "stop", "kill", "reboot", "save", "retry")
 steps = st.tuples(layouts, st.integers(0, 700), st.sampled_from(EVENTS) | st.none(), st.integers(-(10**6), 10**6))
 

@@ -6,9 +6,10 @@ from datetime import datetime
 
 import pytest
 
-from hostengine.modules.ledger import book, counters, merging, report
+from hostengine.modules.ledger import book, copies, counters, merging, report
 from hostengine.modules.ledger.accounts import KEYS, Account, Entry, Usage, gap
 from hostengine.modules.ledger.file import Batch, LedgerFile
+from hostengine.modules.ledger.meter import Mark
 from hostengine.modules.ledger.report import Question
 from hostengine.store import StoreError
 
@@ -167,3 +168,50 @@ def test_counters_are_bounded_never_fall_and_name_only_what_is_shown():
     assert list(totals.totals["user"]) == ["(other)"]
     totals.add({}, [], 60 * 40)
     assert list(totals.totals["job"]) == ["(other)"]
+
+
+def mark(at_s):
+    return {"gpu": Mark("run", "boot", at_s, START + at_s, "binding", 1000 * at_s)}
+
+
+def overwrite_last_page(path):
+    path.write_bytes(path.read_bytes()[:-4096] + b"\xff" * 4096)
+
+
+HARMS = {
+    "overwritten": lambda path: path.write_bytes(b"not a database" * 100),
+    "one page": overwrite_last_page,
+    "one byte": lambda path: path.write_bytes(path.read_bytes().replace(b'["run"', b'\xff"run"')),
+    "emptied": lambda path: path.write_bytes(b""),
+    "deleted": lambda path: path.unlink(),
+}
+
+
+@pytest.mark.parametrize("harm", HARMS)
+def test_a_damaged_file_costs_only_the_names_since_its_daily_copy(file, monkeypatch, harm):
+    file.save(Batch("1", [(ANN, entry(START))], mark(60)))
+    file.tidy(START)
+    file.save(Batch("2", [(BOB, entry(START + 60))], mark(120)))
+    file.tidy(START)  # The copy is not yet due.
+    HARMS[harm](file.path)
+    monkeypatch.setattr(copies, "COPY_S", 0)
+    file.marks()
+    file.tidy(START)  # Damage never reaches the copy.
+    file.save(Batch("3", [(ANN, entry(START + 120))], mark(180)))
+    rows = file.report(Question("user"), [])
+    assert seconds(rows) == {"ann": 120, "(gap: not_stored)": 60}
+    assert rows[1]["energy_j"] == 60
+    assert ["daily copy" in each for each in file.damage] == [True]
+    assert file.copy.stat().st_mode & 0o777 == file.path.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_start_finds_the_copy_and_a_damaged_copy_is_set_aside_too(file):
+    file.save(Batch("1", [(ANN, entry(START))], mark(60)))
+    file.tidy(START)
+    file.path.unlink()
+    assert LedgerFile(file.path).marks() == mark(60)
+    for path in (file.path, file.copy):
+        path.write_bytes(path.read_bytes()[:200])
+    assert held(file) == {}
+    assert file.path.with_name("ledger.db.damaged-1.gz").exists()
+    assert "starts afresh" in file.damage[0]

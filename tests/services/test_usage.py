@@ -1,6 +1,7 @@
 import os
 import re
 import time
+from collections import defaultdict
 
 import pytest
 
@@ -10,6 +11,10 @@ from hostengine.core.records import PROCESSES, NvmlProcess
 from hostengine.core.tenant import UNKNOWN, Allocation, Occupant, Tenant
 from hostengine.export import usage_metrics
 from hostengine.modules.ledger import module, readings
+from hostengine.modules.ledger.accounts import Usage
+from hostengine.modules.ledger.split import split
+from hostengine.modules.tenants import matching
+from hostengine.modules.tenants.lookups import Known
 from tests.services.site import REMOTE, USER, refused, rest
 
 NAMED_USER = re.compile(r'by="user",key="[^(]')
@@ -119,3 +124,44 @@ async def test_memory_in_use_with_no_process_listed_is_not_idle_time(site, used_
     site.node.cache.record(gpu.entity, now, {USED: used_mib, readings.FREE: 24_000 - used_mib, PROCESSES.id: ()})
     [whole] = readings.read(site.node, gpu, [], False, now).partitions
     assert [account.user for account in whole.loads] == users
+
+
+def billed(site, by, running, allocations=()):
+    """The seconds held and busy, of 60 busy ones. Each process is a tenant, its pod's UID and its load."""
+    gpu = site.node.members(0)[0]
+    processes = [NvmlProcess(pid, 1, load, 0) for pid, (_, _, load) in enumerate(running)]
+    known = {pid: Known(b"", tenant, pod_uid, False) for pid, (tenant, pod_uid, _) in enumerate(running) if tenant}
+    occupants = matching.occupants(gpu.entity, processes, known, allocations)
+    [whole] = readings.read(site.node, gpu, occupants, False, time.monotonic()).partitions
+    totals = defaultdict(Usage)
+    for account, each in split([whole._replace(busy=1)], 60, 0).items():
+        totals[getattr(account, by)].add(each)
+    return {key: (round(each.seconds), round(each.busy_seconds)) for key, each in totals.items()}
+
+
+ANN = Tenant(1000, "ann", "train")
+BOB = Tenant(1001, "bob", "train")
+MPS = Tenant(0, "root", "nvidia-cuda-mps")
+
+
+async def test_an_mps_servers_load_is_its_clients_and_a_user_cannot_pass_a_load_on_by_that_name(site):
+    clients = [(ANN, None, 0), (BOB, None, 0)]
+    assert billed(site, "user", [(MPS, None, 90), *clients]) == {"ann": (30, 30), "bob": (30, 30)}
+    bobs = BOB._replace(program=MPS.program)
+    assert billed(site, "user", [(bobs, None, 90), *clients]) == {"ann": (30, 0), "bob": (30, 60)}
+    assert billed(site, "user", [(bobs, None, 90)]) == {"bob": (60, 60)}
+    in_pods = [(MPS._replace(container="a"), "plugin", 90), (ANN._replace(container="b"), "own", 0)]
+    assert billed(site, "namespace", in_pods, [Allocation(POD)]) == {"ml": (60, 60)}
+
+
+async def test_pods_that_share_a_card_hold_all_its_time_also_if_their_processes_cannot_be_told_apart(site):
+    pods = [Allocation(POD), Allocation(POD._replace(namespace="web"))]
+    running = [(ANN._replace(container=name), name, 40) for name in "ab"]
+    assert billed(site, "namespace", running, pods) == {"ml": (30, 0), "web": (30, 0), "(none)": (0, 60)}
+    assert billed(site, "namespace", [(None, None, 80)], pods) == {"ml": (30, 0), "web": (30, 0), "(unknown)": (0, 60)}
+
+
+async def test_a_job_of_a_job_file_and_its_process_are_one_tenant(site):
+    job = [Allocation(Tenant(job="7"))]
+    assert billed(site, "job", [(ANN, None, 80)], job) == {"7": (60, 60)}
+    assert billed(site, "user", [(ANN, None, 80)], job) == {"ann": (60, 60)}

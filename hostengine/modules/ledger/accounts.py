@@ -10,7 +10,7 @@ NAME_BYTES = 160
 
 # The rows that stand for no one name. No name starts with a bracket: see `stored_name`.
 IDLE = "(idle)"
-SYSTEM = "(system)"  # The driver's daemons, and the engine's diagnostics.
+SYSTEM = "(system)"  # The engine's diagnostics.
 UNKNOWN = "(unknown)"  # Processes that cannot be seen.
 NONE = "(none)"  # Tenants without such a name, as a process outside any job.
 OTHER = "(other)"  # Names that were merged, or that the reader may not see.

@@ -56,6 +56,12 @@ def charge(before: Mark | None, now: Mark, reading: Reading) -> Charges:
     return Charges(seconds, usages, mark)
 
 
+def lost_between(before: Mark, after: Mark) -> Charges:
+    """For a time whose charges were stored and then lost."""
+    counter_mj = "no_sample" if after.counter_mj is None else after.counter_mj
+    return charge(before._replace(run=after.run), after, Reading(after.binding_id, counter_mj, "not_stored"))
+
+
 def _seconds_between(before: Mark, now: Mark) -> float:
     is_same_boot = before.boot_id == now.boot_id
     seconds = now.monotonic - before.monotonic if is_same_boot else now.unix - before.unix

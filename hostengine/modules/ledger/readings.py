@@ -1,7 +1,7 @@
 """Reads from the cache what the ledger needs of a card."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from hostengine.core import occupancy
@@ -60,9 +60,8 @@ def read(node: Node, gpu: Gpu, occupants: Sequence[Occupant] | Missing, is_teste
     if not loads and _has_unclaimed_memory(node, gpu, now):
         loads = {UNKNOWN_ACCOUNT: 1}
     percent = node.latest(gpu.entity, UTILIZATION, now)
-    return Reading(
-        binding_id, counter_mj, [Partition(1, percent if isinstance(percent, str) else percent / 100, loads)]
-    )
+    busy = percent if isinstance(percent, str) else percent / 100
+    return Reading(binding_id, counter_mj, [Partition(1, busy, loads, _unmatched(occupants))])
 
 
 def _has_unclaimed_memory(node: Node, gpu: Gpu, now: float) -> bool:
@@ -83,7 +82,7 @@ def _instances(node: Node, gpu: Gpu, occupants: Sequence[Occupant], is_tested: b
     for entity, size in sizes.items():
         # Whoever has the whole card, or is in no instance that is known, has the instances that nobody else has.
         loads = _loads(by_entity[entity], is_tested) or _loads(by_entity[gpu.entity], is_tested)
-        yield Partition(size / whole, node.latest(entity, INSTANCE_ACTIVITY, now), loads)
+        yield Partition(size / whole, node.latest(entity, INSTANCE_ACTIVITY, now), loads, _unmatched(by_entity[entity]))
 
 
 def _slices(instance: Instance) -> int:
@@ -91,20 +90,39 @@ def _slices(instance: Instance) -> int:
     return int(found[1]) if found else 1
 
 
-def _loads(occupants: Iterable[Occupant], is_tested: bool) -> dict[Account, float]:
+def _loads(occupants: Sequence[Occupant], is_tested: bool) -> dict[Account, float]:
     loads: dict[Account, float] = {}
     running = set()
-    for tenant, _, process, is_system in occupants:
-        if is_system and not is_tested:
-            continue
-        account = _account(tenant)
-        if is_tested and (is_system or account is UNKNOWN_ACCOUNT):
-            account = SYSTEM_ACCOUNT
-        loads.setdefault(account, 0)
-        if process:
-            running.add(account)
-            loads[account] += process.sm_percent or 0
+    for occupant in occupants:
+        payers = _payers(occupant, occupants, is_tested)
+        for account in payers:
+            loads.setdefault(account, 0)
+            if occupant.process:
+                running.add(account)
+                loads[account] += (occupant.process.sm_percent or 0) / len(payers)
     return loads if any(loads.values()) else {account: account in running for account in loads}
+
+
+def _payers(occupant: Occupant, occupants: Iterable[Occupant], is_tested: bool) -> Collection[Account]:
+    account = _account(occupant.tenant)
+    if is_tested and (occupant.is_system or account is UNKNOWN_ACCOUNT):
+        return (SYSTEM_ACCOUNT,)
+    if occupant.is_system:
+        return ()
+    if occupant.tenant.is_mps_server:  # NVML gives it its clients' load.
+        return _clients(occupant.tenant, occupants) or (account,)
+    return (account,)
+
+
+def _clients(server: Tenant, occupants: Iterable[Occupant]) -> set[Account]:
+    """Only root's server takes other users' processes."""
+    running = (each for each in occupants if each.process and not (each.is_system or each.process.is_graphics_only))
+    tenants = (each.tenant for each in running if not each.tenant.is_mps_server)
+    return {_account(tenant) for tenant in tenants if server.uid in (0, tenant.uid)}
+
+
+def _unmatched(occupants: Iterable[Occupant]) -> set[Account]:
+    return {_account(each.tenant) for each in occupants if each.is_unmatched}
 
 
 @lru_cache(maxsize=1024)

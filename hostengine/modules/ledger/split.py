@@ -1,7 +1,7 @@
 """The rule that splits a card's time and energy among its tenants. docs/usage.md states it."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 from hostengine.modules.ledger.accounts import IDLE, Account, Usage, nobody
@@ -15,6 +15,7 @@ class Partition(NamedTuple):
     size: float  # Its share of the card.
     busy: float | str  # The share of the time in which it ran kernels, or why that is not known.
     loads: Mapping[Account, float]  # Each tenant's processes' utilization. Only the proportions count.
+    unmatched: Set[Account] = frozenset()  # They hold no time, which their pods or jobs hold already.
 
 
 def split(partitions: Sequence[Partition], seconds: float, energy_j: float | str) -> dict[Account, Usage]:
@@ -38,8 +39,9 @@ def split(partitions: Sequence[Partition], seconds: float, energy_j: float | str
 def _split_time(partition: Partition, seconds: float, usages: Mapping[Account, Usage]) -> None:
     loads = partition.loads or {IDLE_ACCOUNT: 0}
     total_load = sum(loads.values())
-    held = seconds * partition.size / len(loads)
+    holders = loads.keys() - partition.unmatched or loads.keys()
     for account, load in loads.items():
+        held = seconds * partition.size / len(holders) if account in holders else 0
         usage = usages[account]
         usage.seconds += held
         if isinstance(partition.busy, str):

@@ -12,18 +12,21 @@ def occupants(
     entity: Entity, processes: Sequence[NvmlProcess], known: Mapping[int, Known], allocations: Sequence[Allocation]
 ) -> list[Occupant]:
     """Its processes, and then the allocations that have none."""
-    pod_uids = {known[each.pid].pod_uid for each in processes if each.pid in known and not known[each.pid].is_system}
+    seen = (known[each.pid] for each in processes if each.pid in known)
+    pod_uids = {each.pod_uid for each in seen if not (each.is_system or each.tenant.is_mps_server)}
     has_one_pod = len(pod_uids - {None}) == 1
+    has_pod_without_uid = any(each.tenant.pod and not each.pod_uid for each in allocations)
     found = []
     for process in processes:
         about = known.get(process.pid)
         if not about:
-            found.append(Occupant(_sole_tenant(allocations), entity, process))
+            found.append(Occupant(_sole_tenant(allocations), entity, process, is_unmatched=len(allocations) > 1))
         elif about.is_system or not allocations:
             found.append(Occupant(about.tenant, entity, process, about.is_system))
         else:
             tenant = _with_pod(_with_job(about.tenant, allocations), about.pod_uid, allocations, has_one_pod)
-            found.append(Occupant(tenant, entity, process))
+            is_unmatched = bool(about.pod_uid) and not tenant.pod and has_pod_without_uid
+            found.append(Occupant(tenant, entity, process, is_unmatched=is_unmatched))
     jobs = {each.tenant.job for each in found} - {None}
     pods = {(each.tenant.namespace, each.tenant.pod) for each in found if each.tenant.pod}
     for tenant, _ in allocations:
@@ -38,8 +41,8 @@ def _sole_tenant(allocations: Sequence[Allocation]) -> Tenant:
 
 
 def _with_job(tenant: Tenant, allocations: Sequence[Allocation]) -> Tenant:
-    """Without Slurm's cgroups, a process belongs to the one job that its user has here."""
-    jobs = [each.tenant.job for each in allocations if each.tenant.job and each.tenant.uid == tenant.uid]
+    """Without Slurm's cgroups, a process belongs to the one job that may be its user's. A job file names no user."""
+    jobs = [each.tenant.job for each in allocations if each.tenant.job and each.tenant.uid in (tenant.uid, None)]
     return tenant._replace(job=jobs[0]) if len(jobs) == 1 and not tenant.job else tenant
 
 
