@@ -81,8 +81,11 @@ def time_reports(folder, pids):
     with engine_with(folder, pids) as engine:
         file = LedgerFile(folder / "full.db")
         fill(file, DAYS)
+        file.copy.unlink()
+        file.tidy(time.time())
+        size_mb = (file.path.stat().st_size + file.copy.stat().st_size) / 1e6
         print_head("measured", "goal")
-        print_row(f"{DAYS} days of {PODS_A_DAY} pods, MB", file.path.stat().st_size / 1e6, 100)
+        print_row(f"{DAYS} days of {PODS_A_DAY} pods, MB", size_mb, 100)
         file.path.replace(engine.state_dir / "ledger.db")
         reports = [partial(engine.client.usage, by, since=time.time() - 365 * DAY_S) for by in KEYS]
         for by, took_ms in zip(KEYS, median_ms(reports, 5), strict=True):

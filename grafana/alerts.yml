@@ -118,6 +118,16 @@ groups:
           summary: "The engine on {{ $labels.instance }} cannot store its state"
           runbook_url: '{{ or $externalLabels.runbook (printf "http://%s/runbook" (reReplaceAll "^[^:]+$" "$0:9400" $labels.instance)) }}#storefailing'
 
+      - alert: UsageStoreFailing
+        expr: |
+          max without (pod) (hostengine_usage_store_failing) == 1
+        for: 5m
+        keep_firing_for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The engine on {{ $labels.instance }} cannot store who uses its GPUs"
+          runbook_url: '{{ or $externalLabels.runbook (printf "http://%s/runbook" (reReplaceAll "^[^:]+$" "$0:9400" $labels.instance)) }}#usagestorefailing'
+
       - alert: ConfigDrift
         expr: |
           max without (pod) (hostengine_config_drift) == 1

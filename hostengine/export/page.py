@@ -161,10 +161,12 @@ class Page(Module):
 
     @METRICS.add("1 while a file or a source of labels cannot be used.", "source")
     def source_failing(self) -> Rows:
-        """`counters`, `web_config`, `kubelet`, `api_server`, `resource_slices` or `job_mapping`."""
+        """`counters`, `web_config`, `kubelet`, `api_server`, `resource_slices`, `pod_processes` or `job_mapping`."""
         for source in self.sources:
             has_complaints = self._complaints and source in self._jobs.sources
             yield source.name, 1 if source.error or has_complaints else 0
+        if self._pods.shares_gpus:
+            yield "pod_processes", 1 if self._modules.tenants.blind_spot else 0
 
     @METRICS.add("Metrics left out of a scrape by an error.")
     def render_failures_total(self) -> int:

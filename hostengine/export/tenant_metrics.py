@@ -5,6 +5,7 @@ from hostengine.core.tenant import UNKNOWN, Tenant
 from hostengine.export.metrics import GPU, Metrics, of_gpu
 from hostengine.export.module_metrics import Scrape
 from hostengine.export.text import Rows
+from hostengine.modules.health.affected import slot_of
 
 TENANT = tuple(f"tenant_{name}" for name in Tenant._fields if name != "uid")
 
@@ -38,7 +39,7 @@ def affected_tenant(scrape: Scrape) -> Rows:
             continue
         place: tuple[str | None, str | None]
         if not incident.entity:
-            place = (incident.subject, None)
+            place = (slot_of(incident), None)
         elif incident.entity.kind == GPU_KIND:
             place = (incident.entity.key, None)
         else:

@@ -124,9 +124,9 @@ class JobService(Service):
         occupants = tenants.occupants(gpu.entity, () if isinstance(found, str) else found)
         shown = [each for each in occupants if may_see_names(caller, each.tenant.uid, tenants.settings)]
         processes = [
-            types.Process(**tenant_view(tenant), pid=process.pid, memory_bytes=process.memory_bytes)
-            for tenant, _, process, _ in shown
-            if process
+            types.Process(**tenant_view(each.tenant), pid=each.process.pid, memory_bytes=each.process.memory_bytes)
+            for each in shown
+            if each.process
         ]
         is_listed = not isinstance(found, str) and (processes or sees_all_names(caller, tenants.settings))
         return types.GpuProcesses(

@@ -114,6 +114,7 @@ CASES = {
         {20: ["SchedulerFailing"], 50: []},
     ),
     "a failing store": ([series("store_failing", A_WHILE)], {10: ["StoreFailing"], 50: []}),
+    "a failing ledger": ([series("usage_store_failing", A_WHILE)], {15: ["UsageStoreFailing"], 50: []}),
     "drift": ([series("config_drift", A_WHILE, setting="power_limit_w", **GPU)], {15: ["ConfigDrift"], 50: []}),
     "a failing action, and one that was given up": (
         [

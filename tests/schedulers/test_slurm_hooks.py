@@ -3,10 +3,12 @@
 import os
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
 
+from hostengine.modules.ledger.meter import INTERVAL_S
 from tests.deploy.slurm_hooks import InstalledHooks
 from tests.harness import reboot, run, until
 from tests.schedulers.slurm_cluster import MARKS, slurm_cluster  # noqa: F401
@@ -237,3 +239,22 @@ def test_only_its_owner_can_read_a_jobs_report(site):
 
     assert "Energy Consumed" in stats_as(DAEMON, 0).stdout
     assert "is only for its user" in stats_as(NOBODY, 227).stderr
+
+
+def test_a_job_is_billed_to_its_user_from_its_prolog_to_its_epilog(site):
+    site = site()
+    client = site.engine.client
+
+    def held(by):
+        return {row["key"]: row["gpu_seconds"] for row in client.usage(by)}
+
+    until(lambda: held("job"))
+    began = time.monotonic()
+    job = site.slurm.start_job("--gres=gpu:2")
+    until(lambda: held("job").get(job, 0) > 10)
+    site.slurm.end_job(job)
+    until(lambda: client.job(job)["end"])
+    most_s = 2 * (time.monotonic() - began + INTERVAL_S)
+    total_s = sum(held("job").values())
+    until(lambda: sum(held("job").values()) > total_s + 3 * 1.5 * INTERVAL_S)
+    assert held("job")[job] == held("user")["root"] <= most_s

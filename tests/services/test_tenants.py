@@ -7,11 +7,14 @@ import pwd
 import shutil
 import threading
 import time
+from dataclasses import replace
 
 from hostengine.core.fields import Missing
 from hostengine.core.tenant import Allocation, Tenant
 from hostengine.hotplug import processes
+from hostengine.modules.health.affected import Affected
 from hostengine.modules.tenants import TenantSettings, lookups
+from hostengine.rules import FAILURE, WARNING
 from hostengine.services.jobs import NewJob
 from tests.services.site import REMOTE, USER, rest
 
@@ -243,3 +246,24 @@ async def test_a_gpu_is_idle_only_while_it_is_held_and_its_load_is_read_as_zero(
     assert tenants.idle(time.monotonic()) == []
     tenants.settings = TenantSettings(idle_after_s=0)
     assert tenants.idle(time.monotonic() + 60) == []  # Its values are stale by then.
+
+
+async def test_a_prologs_job_holds_its_gpu_across_a_restart_and_not_across_a_reboot(site):
+    await site.services.jobs.start_job(site.admin, NewJob(id="7", gpus=[1], user=USER))
+    await site.restart_as_if_killed()
+    assert [each["job"] for each in (await listed(site))["allocations"]] == ["7"]
+    site.machine.set_boot_id()
+    await site.restart_as_if_killed()
+    assert (await listed(site))["allocations"] == []
+
+
+async def test_a_failure_of_the_node_names_everyone_and_its_warning_nobody(site):
+    await run(site)
+    site.machine.raise_xid(0, 48)
+    await incident(site, "xid")
+    health = site.modules.health
+    fault = replace(next(iter(health.incidents.values())), entity=None, xid=None, since=None, subject="a part")
+    faults = [replace(fault, name="failed", severity=FAILURE), replace(fault, name="warned", severity=WARNING)]
+    affected = Affected(site.node, site.modules.tenants.at)
+    affected.update({each.key: each for each in faults}, health.incidents, time.monotonic())
+    assert [[tenant.program for tenant in affected.of(each)] for each in faults] == [["train"], []]

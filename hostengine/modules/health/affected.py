@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
+from hostengine.core import problems
 from hostengine.core.entity import GPU, Entity
 from hostengine.core.node import Node
 from hostengine.core.tenant import Tenant, to_name
 from hostengine.modules.health.documents import AFFECTED
-from hostengine.rules import Incident, IncidentKey
+from hostengine.rules import FAILURE, Incident, IncidentKey
 from hostengine.rules.causes import is_needed_by
 
 SETTLE_S = 3  # A process that has only just been listed gets its name a moment later.
@@ -46,12 +47,19 @@ class Affected:
             self._node.amend(lambda definitions: definitions.with_rows(AFFECTED, rows))
 
     def _gpus_of(self, incident: Incident) -> Iterator[Entity]:
-        """Its own, the one that its slot has lost, or those that need its switch or its link."""
+        """Its own, the one that its slot has lost, those that need its switch or its link, or all of a failed node."""
         entity = incident.entity
         if entity and entity.root.kind == GPU:
             yield entity.root
         elif entity:
             gpus = (each for each in self._node.present if each.kind == GPU)
             yield from (gpu for gpu in gpus if is_needed_by(self._node, entity, gpu))
-        elif incident.subject:
-            yield Entity(GPU, incident.subject)
+        elif slot := slot_of(incident):
+            yield Entity(GPU, slot)
+        elif incident.severity is FAILURE and incident.name != "too_few_gpus":  # The GPUs that are left are well.
+            yield from self._node.registry.gpus
+
+
+def slot_of(incident: Incident) -> str | None:
+    """The subjects of other incidents are groups and parts."""
+    return incident.subject if incident.name in problems.KINDS else None

@@ -98,7 +98,8 @@ class Jobs(Module):
             gpus = {gpu.uuid: GpuStats(now) for gpu in chosen if gpu.uuid}
             if not gpus:
                 raise Refusal(Code.NO_ANSWER, f"no GPU of group {group} can be opened")
-            job = Job(name, group, now, gpus=gpus, owner=owner, user=user, clock=(node.boot_id, node.clock_offset))
+            clock = (node.boot_id, node.clock_offset)
+            job = Job(name, group, now, gpus=gpus, owner=owner, user=user, clock=clock, boot_id=node.boot_id)
             jobs = retention.within_quota({**self._stored, job.key: job}, owner)
             return node.definitions.with_rows(JOBS, retention.within_limits(jobs))
 
@@ -177,8 +178,9 @@ class Jobs(Module):
         if any(instance.parent == entity for instance in self._node.registry.instances):  # A record names no instance.
             return []
         running = (recorder.job for recorder in self._running_on(self._node.describe(entity).uuid or ""))
+        alive = (job for job in running if job.boot_id == self._node.boot_id)
         return [
-            Allocation(Tenant(job.user, job=job.name)) for job in running if job.user is not None and job.owner is None
+            Allocation(Tenant(job.user, job=job.name)) for job in alive if job.user is not None and job.owner is None
         ]
 
     def evaluate(self, now: float) -> None:

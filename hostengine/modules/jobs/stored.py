@@ -71,6 +71,7 @@ class Job:
     owner: int | None = None  # The uid that made it without the token.
     user: int | None = None  # The uid that it runs for. If it is set, no other user may read its report.
     clock: tuple[str, float] | None = None  # A boot, and what turns its monotonic seconds into this job's times.
+    boot_id: str | None = None  # Of its start. The record outlasts a reboot, and the job does not.
 
     @property
     def key(self) -> str:
