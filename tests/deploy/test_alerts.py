@@ -10,7 +10,15 @@ import httpx
 import pytest
 import yaml
 
-from hostengine.export import engine_metrics, module_metrics, page, repair_metrics, runbook, tenant_metrics
+from hostengine.export import (
+    engine_metrics,
+    module_metrics,
+    page,
+    repair_metrics,
+    runbook,
+    tenant_metrics,
+    usage_metrics,
+)
 from tests.harness import PROJECT, free_address, needs, run, until
 
 GRAFANA = PROJECT / "grafana"
@@ -19,6 +27,7 @@ EXPORTED = {
     metric.name
     for metric in (
         *engine_metrics.METRICS,
+        *usage_metrics.METRICS,
         *module_metrics.METRICS,
         *repair_metrics.METRICS,
         *tenant_metrics.METRICS,
