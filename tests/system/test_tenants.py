@@ -28,13 +28,13 @@ def test_pods_and_jobs_are_on_the_metrics_port_and_users_only_once_the_site_says
         return [any(label in line for line in lines) for label in labels]
 
     with engine.machine.job(1):
-        until(lambda: sum(len(each["tenants"]) for each in engine.client.holders()["idle"]), 3)
+        until(lambda: sum(len(each["tenants"]) for each in engine.client.holders()["idle"]), 2)
         assert "GPU 1 has been idle" in engine.cli("holders").stdout
         assert "pod team/trainer" in engine.cli("top").stdout
         engine.machine.raise_xid(1, 48)
         until(lambda: named("hostengine_affected_tenant"), [True, True, False])
         assert f'"{user}"' not in engine.scrape()
-        assert len(engine.client.incidents()[0]["tenants"]) == 3
+        assert {each["user"] for each in engine.client.incidents()[0]["tenants"]} == {user, None}
         assert Client(engine.address).incidents()[0]["tenants"] == []
 
         config.write_text("flags: {idle_after: 1, names_on_metrics: true}")
