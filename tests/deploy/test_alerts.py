@@ -10,7 +10,15 @@ import httpx
 import pytest
 import yaml
 
-from hostengine.export import engine_metrics, module_metrics, page, repair_metrics, runbook, tenant_metrics
+from hostengine.export import (
+    engine_metrics,
+    module_metrics,
+    page,
+    repair_metrics,
+    runbook,
+    tenant_metrics,
+    usage_metrics,
+)
 from tests.harness import PROJECT, free_address, needs, run, until
 
 GRAFANA = PROJECT / "grafana"
@@ -19,6 +27,7 @@ EXPORTED = {
     metric.name
     for metric in (
         *engine_metrics.METRICS,
+        *usage_metrics.METRICS,
         *module_metrics.METRICS,
         *repair_metrics.METRICS,
         *tenant_metrics.METRICS,
@@ -114,6 +123,7 @@ CASES = {
         {20: ["SchedulerFailing"], 50: []},
     ),
     "a failing store": ([series("store_failing", A_WHILE)], {10: ["StoreFailing"], 50: []}),
+    "a failing ledger": ([series("usage_store_failing", A_WHILE)], {15: ["UsageStoreFailing"], 50: []}),
     "drift": ([series("config_drift", A_WHILE, setting="power_limit_w", **GPU)], {15: ["ConfigDrift"], 50: []}),
     "a failing action, and one that was given up": (
         [

@@ -129,6 +129,16 @@ async def test_what_can_never_be_met_is_refused_at_once(site, lab):
     assert await lab.listed() == []
 
 
+async def test_nobody_waits_for_a_card_that_was_replaced(site, lab):
+    model = site.machine.world.cards[1].model
+    await asyncio.to_thread(site.machine.remove, 1, 30)
+    site.machine.add(model, 1)
+    await site.until(lambda: len(site.node.inventory.gpus) == 4 and site.node.inventory.gpus[1].reason == "replaced")
+    for request in ({"count": 4}, {"entities": ["1"]}):
+        with refused(Code.TOO_FEW_GPUS, "waiting would not help.*GPU 1: it was replaced"):
+            await lab.run(wait_s=600, **request)
+
+
 async def test_sharers_are_not_promised_the_same_memory(site, lab):
     request = {"entities": ["0"], "idle": False, "shared": True, "min_free_mib": 30_000}
     first, _ = await lab.run(**request)
@@ -164,17 +174,18 @@ async def test_only_the_owner_and_an_admin_see_the_names_or_end_it(site, lab):
     assert (await lab.listed(), child.poll()) == ([], None)
 
 
-async def test_over_tcp_the_descriptor_shows_whose_process_it_is(site, lab):
+async def test_the_descriptor_shows_the_process_and_only_the_socket_shows_the_owner(site, lab):
     child, process = lab.process()
-    local = rest(address="127.0.0.1")
-    with refused(Code.UNAUTHORIZED, "token or your process"):
-        await lab.reserve(local, hold_s=60)
+    with refused(Code.UNAUTHORIZED, "needs the token"):
+        await lab.reserve(rest(address="127.0.0.1"), process=process)
     with refused(Code.NOT_SUPPORTED, "cannot be seen"):
-        await lab.reserve(local, process=process.model_copy(update={"key": "0" * 32}))
+        await lab.reserve(rest(uid=USER), process=process.model_copy(update={"key": "0" * 32}))
     with refused(Code.UNAUTHORIZED, "not yours"):
         await lab.reserve(rest(uid=USER), process=process)
-    held = await lab.reserve(local, process=process.model_copy(update={"pid": 1}))  # As in a container.
+    held = await lab.reserve(process=process.model_copy(update={"pid": 1}))  # As in a container.
     assert (held["pid"], held["uid"]) == (child.pid, ME)
+    held = await lab.reserve(rest(callers.TokenCheck.RIGHT, address="127.0.0.1"), process=process)
+    assert (held["pid"], held["uid"]) == (child.pid, None)
 
 
 async def test_it_passes_to_a_child_that_outlives_the_command_and_not_to_a_reused_pid(site, lab):
