@@ -38,6 +38,8 @@ class DcgmConnection(asyncio.Protocol):
         self._under_way: dict[asyncio.Task[None], int] = {}  # With the size of each.
         self._deadline: asyncio.TimerHandle | None = None
         self._stall: asyncio.TimerHandle | None = None
+        self._unsent_bytes = 0  # The transport holds all of a message until its last byte has gone.
+        transport.set_write_buffer_limits(0)
 
     @property
     def is_idle(self) -> bool:
@@ -53,6 +55,7 @@ class DcgmConnection(asyncio.Protocol):
             return
         self.is_dropped = True
         self._received.clear()
+        self._unsent_bytes = 0
         self._transport.abort()
         for timer in (self._deadline, self._stall):
             if timer:
@@ -82,6 +85,7 @@ class DcgmConnection(asyncio.Protocol):
         if self._stall:
             self._stall.cancel()
             self._stall = None
+        self._unsent_bytes = 0
         self._advance()
 
     @property
@@ -135,11 +139,11 @@ class DcgmConnection(asyncio.Protocol):
         if not self._transport.is_closing():
             self._transport.write(message)
             if self._stall:
+                self._unsent_bytes += len(message)
                 self._loop.call_soon(self._advance)
 
     def _record_memory(self) -> int:
-        unread = 0 if self.is_dropped else self._transport.get_write_buffer_size()
-        size = len(self._received) + sum(self._under_way.values()) + unread
+        size = len(self._received) + sum(self._under_way.values()) + self._unsent_bytes
         self._memory.record(self._caller.share, self, size)
         return size
 

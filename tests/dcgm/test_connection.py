@@ -265,6 +265,18 @@ def test_commands_that_outlast_a_dropped_connection_cost_the_others_nothing_unti
     assert (prompt.is_dropped, second.is_dropped) == (True, True)
 
 
+def test_a_client_that_reads_its_large_replies_is_never_dropped(bench, monkeypatch):
+    monkeypatch.setattr(memory, "LIMIT_BYTES", 30 * MIB)
+
+    async def scenario():
+        link = await bench.connect()
+        for _ in range(3):
+            link.send(message(CHATTY))
+            assert [await link.reply() for _ in range(25)] == [(1, 0)] * 25
+
+    bench.run(scenario)
+
+
 def test_unread_notifications_count_against_that_memory(bench, monkeypatch):
     monkeypatch.setattr(connection, "PATIENCE_S", 3600)
     monkeypatch.setattr(memory, "LIMIT_BYTES", MIB)
