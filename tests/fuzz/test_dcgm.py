@@ -115,14 +115,16 @@ def varied(key, command, random, ids):
     return bytearray(message)
 
 
-async def ids_for(site, caller):
+async def ids_for(site, caller, command):
     """By the names of members."""
-    attached = [str(gpu.id) for gpu in site.node.inventory.attached]
-    return {
-        "groupid": [0x7FFFFFFF, await site.group(caller, *attached[:2]), await site.group(caller)],
-        "fieldgroupid": [await site.field_group(caller, f"of {caller.connection.id}")],
-        **LIKELY_BY_NAME,
-    }
+    names = {str(name).lower() for _, name, _ in members(layout(command.struct, command.has_buffer)())}
+    ids = dict(LIKELY_BY_NAME)
+    if "groupid" in names:
+        attached = [str(gpu.id) for gpu in site.node.inventory.attached]
+        ids["groupid"] = [0x7FFFFFFF, await site.group(caller, *attached[:2]), await site.group(caller)]
+    if "fieldgroupid" in names:
+        ids["fieldgroupid"] = [await site.field_group(caller, f"of {caller.connection.id}")]
+    return ids
 
 
 async def try_command(site, findings, key, command, peer, cases):
@@ -130,7 +132,7 @@ async def try_command(site, findings, key, command, peer, cases):
     while cases:
         caller = dcgm(**peer)
         session = Session(site.services, caller, lambda notification: None)
-        ids = await ids_for(site, caller)
+        ids = await ids_for(site, caller, command)
         while cases and not caller.connection.is_closed:
             cases -= 1
             body = varied(key, command, random, ids)
