@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import os
 import re
+from dataclasses import replace
 from unittest.mock import Mock
 
 import httpx
