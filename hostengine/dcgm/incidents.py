@@ -21,6 +21,7 @@ class System(IntFlag):
     NVSWITCH_NONFATAL = 0x400
     NVSWITCH_FATAL = 0x800
     CONNECTX = 0x1000
+    IMEX = 0x2000
 
 
 class Result(IntEnum):

@@ -50,6 +50,8 @@ def test_only_a_node_that_was_checked_and_is_well_passes(server):
         group = server.client.create_group("one", [1])["id"]
         assert summary(check(client, group)) == (Result.WARN, {(0, 0, ErrorCode.CANNOT_SET_WATCHES)})
         assert watch(client, group, 0x4) == Status.NOT_SUPPORTED
+        assert watch(client, group, System.IMEX) == Status.OK
+        assert watched(client, group) == System.NVLINK
         assert watch(client, group, System.MEM | System.PCIE | 0x4) == Status.OK
         assert watched(client, group) == System.MEM | System.PCIE
         assert server.client.health_watch(group)["systems"] == ["pcie", "memory"]

@@ -18,7 +18,8 @@ from tests.harness import POWER, TEMP, Engine, until
 
 DRIVER, NAME, UUID, BUS_ID, CLOCKS, XID, FB_TOTAL, PROCESSES = 1, 50, 54, 57, 130, 230, 250, 221
 VIDEO_CLOCK, MAX_SM_CLOCK, BAR1_USED = 102, 113, 92  # Nothing samples these by default.
-LACKING, LACKING_FLOAT, LACKING_TEXT = 580, 1310, 520
+LACKING, LACKING_FLOAT, LACKING_TEXT, LACKING_GLOBAL = 580, 1310, 520, 91
+DBE_TOTAL, DBE_IN_MEMORY = 311, 319
 BLANK = 0x7FFFFFFFFFFFFFF0
 GPU_0, GPU_1 = (GPU, 0), (GPU, 1)
 EXPORTED = [100, 101, 140, 150, 155, 156, 202, 203, 204, 206, 207, 230, 251, 252, 253, 393, 394, 395, 449, 526, 1]
@@ -107,6 +108,7 @@ def test_processes_are_never_served_and_no_xid_is_no_number(client):
 def test_bad_requests_get_their_codes(client):
     found = client.latest([(GPU, 99), (LINK, 0), (4000, 0), GPU_0], [TEMP])
     assert [each.status for each in found] == [Status.BADPARAM, Status.NOT_SUPPORTED, Status.BADPARAM, 0]
+    assert client.ask_latest([(GPU, 99)], [NAME, DRIVER], is_live=True) == Status.BADPARAM
     assert client.ask_latest([GPU_0], [TEMP], entitiesCount=1025) == Status.BADPARAM
     assert client.ask_latest([GPU_0], [TEMP], fieldIdCount=129) == Status.BADPARAM
     assert client.ask_latest(fields=[TEMP], groupId=9999) == Status.NOT_CONFIGURED
@@ -118,6 +120,11 @@ def test_bad_requests_get_their_codes(client):
     assert client.watch(GPU_0, TEMP, interval_s=-1).cmdRet == Status.BADPARAM
     assert client.watch((GPU, 99), TEMP).cmdRet == Status.BADPARAM
     assert client.watch(GPU_0, 60000).cmdRet == Status.UNKNOWN_FIELD
+
+
+def test_a_global_field_that_we_lack_can_be_watched_with_no_entity(client):
+    assert (client.watch((NODE, 0), LACKING_GLOBAL).cmdRet, client.unwatch((NODE, 0), LACKING_GLOBAL)) == (0, 0)
+    assert client.watch((NODE, 0), TEMP).cmdRet == Status.BADPARAM
 
 
 def test_single_fields_share_a_watch_on_their_entity_and_a_repeat_replaces(node, client):
@@ -231,6 +238,7 @@ def test_an_injection_is_a_drill_that_needs_the_socket(node, client):
         assert inject(admin, VIDEO_CLOCK, "d", "dbl", 7) == Status.BADPARAM
         assert inject(admin, POWER, "d", "dbl", float("nan")) == Status.BADPARAM
         assert inject(admin, NAME, "s", "str", b"x" * 256) == Status.BADPARAM
+        assert inject(admin, DBE_TOTAL, "i", "i64", BLANK) == Status.BADPARAM
         assert inject(admin, LACKING, "i", "i64", 7) == Status.NOT_SUPPORTED
         assert inject(admin, VIDEO_CLOCK, "i", "i64", 7) == 0
     assert [(each["gpu"], each["value"]) for each in node.client.injections()] == [(0, 7)]
@@ -241,6 +249,13 @@ def test_an_injection_is_a_drill_that_needs_the_socket(node, client):
     assert shown(client.history(GPU_0, BAR1_USED)) == [(0, 8)]
     node.client.remove_injections()
     assert 7 not in [each.value for each in client.history(GPU_0, VIDEO_CLOCK)]
+
+
+def test_a_drill_of_double_bit_errors_in_memory_reaches_the_total_that_policies_read(node):
+    with ValueClient(node.socket) as admin:
+        assert inject(admin, DBE_IN_MEMORY, "i", "i64", 2) == 0
+        assert shown(admin.latest([GPU_0], [DBE_IN_MEMORY, DBE_TOTAL])) == [(0, 2), (0, 2)]
+    node.client.remove_injections()
 
 
 def test_an_instance_has_its_own_values(node, client):

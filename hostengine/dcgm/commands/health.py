@@ -69,7 +69,7 @@ async def check_health(session: Session, request: Request) -> None:
 def _systems_in(mask: int) -> list[str]:
     if mask & ALL_OF_DCGMI == ALL_OF_DCGMI:
         return ["all"]
-    if mask & (System.NVSWITCH_FATAL | System.NVSWITCH_NONFATAL):
+    if mask & (System.NVSWITCH_FATAL | System.NVSWITCH_NONFATAL | System.IMEX):
         mask |= System.NVLINK
     systems = [system for system, bit in SYSTEMS.items() if mask & bit]
     if mask and not systems:  # DCGM has no check for PMU, MCU and SM either, but lets them pass.

@@ -9,7 +9,7 @@ from hostengine.core.definitions import ALL_GPUS
 from hostengine.core.errors import Refusal
 from hostengine.dcgm.declaration import DcgmModule, Request, command
 from hostengine.dcgm.diagnostics.status_fields import STATUS_FIELDS
-from hostengine.dcgm.entities import name_of, our_group
+from hostengine.dcgm.entities import EntityGroup, name_of, our_group
 from hostengine.dcgm.layouts import Struct
 from hostengine.dcgm.members import require_version
 from hostengine.dcgm.session import Session
@@ -85,6 +85,8 @@ async def update_all(session: Session, request: Request) -> None:
 def _target(asked: Struct, entity_id: int) -> int | str:
     if asked.fieldId not in DCGM_FIELD_IDS and not is_served(asked.fieldId):
         raise Failure(Status.UNKNOWN_FIELD)
+    if asked.entityGroupId == EntityGroup.NONE and not is_served(asked.fieldId):
+        return ALL_GPUS  # libdcgm names no entity for a global field, also for one that we lack.
     return ALL_GPUS if asked.fieldId in GLOBAL_FIELDS | STATUS_FIELDS else name_of(asked.entityGroupId, entity_id)
 
 
