@@ -449,6 +449,22 @@ class Client:
         """Time held, time busy and energy between two Unix times. Names that you may not see are summed as one."""
         return self._http.read_secrets("/v1/usage", by=by, since=since, until=until)
 
+    def recordings(self) -> list[types.RecordingEntry]:
+        """The flight recorder's recordings, oldest first."""
+        return self._http.request("GET", "/v1/recordings")
+
+    def recording(self, recording: int) -> types.Recording:
+        """The fields, the kernel's lines and the processes in the minutes around an incident."""
+        return self._http.read_secrets(f"/v1/recordings/{recording}")
+
+    def cards(self) -> list[types.CardRecord]:
+        """The lifetime record of each card that the node has had."""
+        return self._http.request("GET", "/v1/cards")
+
+    def card(self, card: int | str) -> types.CardRecord:
+        """One card's lifetime record, by its UUID, its serial or its GPU's id."""
+        return self._http.request("GET", f"/v1/cards/{_segment(card)}")
+
     def jobs(self) -> list[types.JobEntry]:
         """The jobs that are being recorded, and those whose records are kept."""
         return self._http.request("GET", "/v1/jobs")

@@ -57,6 +57,7 @@ _BY_CODE = {
     "unknown_group": Exit.NOT_CONFIGURED,
     "unknown_job": Exit.NO_DATA,
     "unknown_repair": Exit.NO_DATA,
+    "unknown_recording": Exit.NO_DATA,
     "unknown_reservation": Exit.NO_DATA,
 }
 

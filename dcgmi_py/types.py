@@ -788,3 +788,87 @@ class Usage(TypedDict):
     energy_j: float | None
     missing: dict[str, Unmeasured]
     prorated: bool
+
+
+class RecordedIncident(TypedDict):
+    id: str
+    time: float
+    severity: Literal["warning", "failure"]
+    message: str
+    action: str
+
+
+class RecordingEntry(TypedDict):
+    """`time`, `incident`, `severity` and `message` are those of the first of its worst incidents."""
+
+    id: int
+    time: float
+    entity: str | None
+    gpu: int | None
+    uuid: str | None
+    serial: str | None
+    pci_bus_id: str | None
+    incident: str
+    severity: Literal["warning", "failure"]
+    message: str
+    injected: bool
+    incidents: list[RecordedIncident]
+    start: float
+    end: float
+    state: Literal["recording", "complete", "interrupted"]
+    error: str | None
+
+
+class RecordedSample(TypedDict):
+    """A gap is one sample without a value, where it begins."""
+
+    time: float
+    value: int | float | None
+    reason: NotRequired[str]
+
+
+class KernelLine(TypedDict):
+    time: float
+    line: str
+
+
+class RecordedProcess(TypedDict):
+    """A job or a pod that had the GPU and no process on it has no pid."""
+
+    pid: int | None
+    first_seen: float
+    last_seen: float
+    tenant: Tenant
+
+
+class Recording(RecordingEntry):
+    fields: dict[str, list[RecordedSample]]
+    kernel_lines: list[KernelLine]
+    processes: list[RecordedProcess]
+    hidden_processes: int
+
+
+class CardSlot(TypedDict):
+    host: str
+    pci_bus_id: str
+    since: float
+
+
+class CardEvent(TypedDict):
+    time: float
+    kind: Literal["fault", "reset", "repair", "diagnostic"]
+    name: str
+    message: str
+    recording: int | None
+
+
+class CardRecord(TypedDict):
+    """`counts` has each kind of event, and each name within it. They also count what has left `history`."""
+
+    uuid: str
+    serial: str | None
+    name: str | None
+    first_seen: float
+    slots: list[CardSlot]
+    counts: dict[str, dict[str, int]]
+    history: list[CardEvent]

@@ -142,7 +142,7 @@ async def _run(options: Options) -> None:
         await stopping.wait()
         systemd.notify("STOPPING=1")
         log.info("stopping")
-        await asyncio.gather(engine.stop(), modules.ledger.save())
+        await asyncio.gather(engine.stop(), modules.ledger.save(), modules.recorder.save())
         if scheduler:
             await scheduler.close()
         local_socket.close()

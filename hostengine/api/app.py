@@ -18,6 +18,7 @@ from hostengine.api import (
     node,
     policy,
     profiling,
+    recordings,
     repairs,
     reservations,
     samples,
@@ -48,6 +49,7 @@ ROUTERS = (
     repairs.router,
     reservations.router,
     usage.router,
+    recordings.router,
 )
 ROUTES = [route for router in ROUTERS for route in router.routes if isinstance(route, APIRoute)]
 

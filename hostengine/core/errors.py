@@ -20,6 +20,7 @@ class Code(StrEnum):
     UNKNOWN_DIAGNOSTIC = auto()
     UNKNOWN_LEASE = auto()
     UNKNOWN_MAINTENANCE = auto()
+    UNKNOWN_RECORDING = auto()
     UNKNOWN_REPAIR = auto()
     UNKNOWN_RESERVATION = auto()
     NOT_A_MEMBER = auto()

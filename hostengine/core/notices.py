@@ -34,6 +34,7 @@ WARNING_KINDS = frozenset(
         "node_problem",
         "part_failed",
         "policy_violation",
+        "recorder_failed",
         "reload_partial",
         "reload_refused",
         "repair_failed",

@@ -19,7 +19,15 @@ log = logging.getLogger(__name__)
 
 PART = "reload"
 # Any other needs a restart.
-LIVE_FLAGS = ("debug", "expect_gpus", "idle_after", "names_for_local_users", "names_on_metrics", "watch_health")
+LIVE_FLAGS = (
+    "debug",
+    "expect_gpus",
+    "idle_after",
+    "names_for_local_users",
+    "names_on_metrics",
+    "recorder_mb",
+    "watch_health",
+)
 
 
 class Reloader:
@@ -84,6 +92,7 @@ class Reloader:
         node.ignored = options.config.ignored
         self._modules.tenants.settings = options.tenants
         node.expected_gpus = options.expect_gpus
+        self._modules.recorder.archive.limit_mb = options.recorder_mb
         self._modules.settings.configure(options.config.declarations.file, options.config.settings)
         self._modules.health.watch_all("--watch-health", options.watch_health)
         if self._modules.repairs:

@@ -5,9 +5,11 @@ The log has errors that NVML never announces, and those from while NVML was not 
 
 import re
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 from hostengine.core.kernel_lines import (
     MATCHERS,
@@ -28,6 +30,7 @@ PART = "collector/kernel_log"
 READS_PER_POLL = 1000
 READS_AT_START = 100_000
 LINE_LENGTH = 1024  # The kernel's own limit.
+RECENT_LINES = 1000
 SMALLEST_LOG = 1000  # Records.
 UNSTORED = 100  # Unmatched records that `last` may lag by, since each change of it is a write.
 
@@ -36,9 +39,21 @@ _LINE_BREAK = re.compile(r"\\x0a(?:NVRM: )?")  # Within one record.
 _OUTLAST_A_LOAD = (Trouble.PROBE_FAILED, Trouble.DRIVER_FATAL)
 
 
+class RecentLine(NamedTuple):
+    """One that was given to the matchers."""
+
+    number: int
+    time: float
+    text: str
+    is_known: bool  # One of them has read it.
+    bus_id: str | None
+    uid: int | None  # Of the process that it names.
+
+
 class KernelLog:
     def __init__(self, root: Path, parts: Parts) -> None:
         self.last = -1  # The number of a record up to which all are dealt with, by this engine or one before it.
+        self.recent: deque[RecentLine] = deque(maxlen=RECENT_LINES)
         self._kmsg = Kmsg(root)
         self._newest = -1
         self._root = root
@@ -65,6 +80,7 @@ class KernelLog:
         wanted = [record for record in records if record.is_from_kernel and record.text.startswith(prefixes)]
         skipped = self._count_skipped(records, starts_with_wanted=wanted[:1] == records[:1])
         matches: list[Match] = []
+        find_owner = cache(partial(owner_of, self._root))
         for record in wanted:
             line = _printable(record.text)
             if is_past and line.startswith(MODULE_LOADED):
@@ -74,6 +90,11 @@ class KernelLog:
             match = self._match(line, logged_at)
             if isinstance(match, LoggedFault):
                 match = match._replace(is_past=is_past)
+            if match and not is_past:  # A pid of the past may be another's by now.
+                match = _with_owner(match, find_owner)
+            bus_id = match.bus_id if isinstance(match, (Sighting, ErrorLine)) else None
+            uid = match.culprit.uid if isinstance(match, Sighting) else None
+            self.recent.append(RecentLine(record.number, logged_at, line, match is not None, bus_id, uid))
             if match and record.number > self.last:
                 matches.append(match)
                 self.last = record.number
@@ -81,9 +102,6 @@ class KernelLog:
                 matches.append(match._replace(is_new=False))
         if skipped or self._newest >= self.last + UNSTORED or self.last < 0:
             self.last = self._newest
-        if not is_past:  # A pid of the past may be another's by now.
-            find_owner = cache(partial(owner_of, self._root))
-            matches = [_with_owner(match, find_owner) for match in matches]
         return [*matches, LogGap(skipped)] if skipped else matches
 
     def _match(self, line: str, logged_at: float) -> Match | None:

@@ -18,7 +18,7 @@ from hostengine.core.node import Node
 from hostengine.core.remedy import Remedy
 from hostengine.core.tenant import Tenant
 from hostengine.engine import Engine
-from hostengine.modules import devices, health, jobs, ledger, policy, repair
+from hostengine.modules import devices, health, jobs, ledger, policy, recorder, repair
 from hostengine.modules.config import TARGETS, Config, DeclaredSettings
 from hostengine.modules.config.settings import PERSISTENCE
 from hostengine.modules.config_warnings import ConfigWarnings
@@ -109,7 +109,8 @@ class Modules:
         self.reservations = Reservations(engine, partial(Survey.take, node, self.fitness))
         node.modules += [self.reservations]
         self.ledger = ledger.Ledger(engine, self._ledger_peers())
-        node.modules += [self.ledger]
+        self.recorder = recorder.Recorder(engine, self._recorder_peers())
+        node.modules += [self.ledger, self.recorder]
         self.tenants.reservers.append(partial(_reservers, node, self.reservations))
         self.repairs: repair.Repairs | None = None
         if self.drains:
@@ -127,6 +128,17 @@ class Modules:
             tenants.state_of,
             self.diagnostics.user_of,
             lambda: tenants.settings.names_on_metrics,
+        )
+
+    def _recorder_peers(self) -> recorder.Peers:
+        return recorder.Peers(
+            self.tenants.on,
+            self.tenants.state_of,
+            lambda name: next(
+                (each for each in self.health.incidents.values() if self.health.id_of(each) == name), None
+            ),
+            lambda number: self._node.definitions.rows(REPORTS).get(number),
+            partial(_slots_in_repair, self._node),
         )
 
     async def _start_diagnostic(self, level: int, gpus: list[str]) -> types.Diagnostic:
@@ -163,6 +175,11 @@ class Modules:
 def _reservers(node: Node, reservations: Reservations, gpu: Entity) -> list[Tenant]:
     held = reservations.held.values()
     return [Tenant(each.uid, each.user) for each in held if node.describe(gpu).uuid in each.uuids]
+
+
+def _slots_in_repair(node: Node, number: int) -> set[str]:
+    found = node.definitions.rows(repair.REPAIRS).get(number)
+    return {fault.bus_id for fault in found.data.faults if fault.bus_id} if found else set()
 
 
 def _maintenance_obstacle(node: Node, resets: Resets) -> str | None:

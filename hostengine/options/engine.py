@@ -58,6 +58,7 @@ class Options:
     debug: bool
     log_as_json: bool
     expect_gpus: int
+    recorder_mb: int
     reservation_quota: Quota
     scheduler: str | None
     node_name: str | None  # Only if it was given, as each scheduler has a default of its own.
@@ -165,6 +166,7 @@ def _options(
         debug=given.debug,
         log_as_json=given.log_format == "json",
         expect_gpus=given.expect_gpus,
+        recorder_mb=given.recorder_mb,
         reservation_quota=Quota(given.reserve_max_gpus, given.reserve_max_seconds),
         scheduler=given.scheduler,
         node_name=given.node_name,
@@ -287,6 +289,13 @@ def _parser() -> argparse.ArgumentParser:
         default=0,
         metavar="N",
         help="fewer bound GPUs than this is a failure of the node",
+    )
+    add(
+        "--recorder-mb",
+        type=values.whole_number(10, 100_000),
+        default=100,
+        metavar="MB",
+        help="disk space for the flight recorder's recordings and the cards' records (default 100)",
     )
     add(
         "--reserve-max-gpus",

@@ -22,6 +22,7 @@ from hostengine.services.node import NodeService
 from hostengine.services.policies import PolicyService
 from hostengine.services.process import ProcessService
 from hostengine.services.profiling import ProfilingService
+from hostengine.services.recordings import RecordingService
 from hostengine.services.repairs import RepairService
 from hostengine.services.reservations import ReservationService
 from hostengine.services.samples import SampleService
@@ -50,6 +51,7 @@ class Services:
         self.policies = PolicyService(engine, modules, budgets)
         self.process = ProcessService(engine, modules, budgets)
         self.profiling = ProfilingService(engine, modules, budgets)
+        self.recordings = RecordingService(engine, modules, budgets)
         self.repairs = RepairService(engine, modules, budgets)
         self.reservations = ReservationService(engine, modules, budgets)
         self.samples = SampleService(engine, modules, budgets)

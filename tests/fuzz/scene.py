@@ -138,6 +138,9 @@ class Scene:
 
     # A value for each parameter of a path, by its name.
 
+    def _card(self):
+        return PLAIN
+
     def _diagnostic(self):
         return self._client.start_diagnostic(1, entities=[PLAIN])["id"]
 
@@ -171,6 +174,9 @@ class Scene:
         """One that is over will do, and saves a detach for each request."""
         events = self._engine.events("maintenance")
         return events[-1]["data"]["id"] if events else self._client.begin_maintenance(MARK, wait_s=0)["id"]
+
+    def _recording(self):
+        return until(self._client.recordings)[-1]["id"]
 
     def _pci_bus_id(self):
         uuid = self._machine.add("h100", SPARE).uuid
