@@ -25,17 +25,37 @@ LEASE_WAIT_S = 300  # An attach or a detach waits this long for a multi-node dia
 class Client:
     """Talks to the engine at `host`, which is HOST[:PORT], https://HOST[:PORT] for TLS, or unix://PATH.
 
+    ssh://[USER@]HOST and kubectl://NAMESPACE/POD reach the socket of another node. Under TLS, `cert_file` and
+    `key_file` can stand for the token.
+
     Only changes and secrets need a token. Without one it is $DCGMI_TOKEN, or else a local engine's is read from
     its default state folder.
     A GPU goes by id, UUID, bus id, "index:N" or "minor:N", and a field by its id or any of its names.
     """
 
     def __init__(
-        self, host: str = "localhost", *, token: str | None = None, ca_file: str | None = None, timeout_s: float = 15
+        self,
+        host: str = "localhost",
+        *,
+        token: str | None = None,
+        ca_file: str | None = None,
+        timeout_s: float = 15,
+        cert_file: str | None = None,
+        key_file: str | None = None,
     ) -> None:
         if token is None:
             token = os.environ.get("DCGMI_TOKEN") or None
-        self._http = Transport(host, token, ca_file, timeout_s)
+        self._http = Transport(host, token, ca_file, timeout_s, cert_file, key_file)
+
+    def at(self, host: str, *, timeout_s: float = 15) -> Client:
+        """A client of another engine, with the same credentials. It refuses to take a token there in the clear."""
+        other = Client()
+        other._http = self._http.at(host, timeout_s)
+        return other
+
+    def close(self) -> None:
+        """End an idle ssh or kubectl now, and not when the client is dropped. A later request starts another."""
+        self._http.close()
 
     @property
     def simulated(self) -> bool | None:
@@ -397,6 +417,10 @@ class Client:
     def nvlinks(self, gpu: int | str) -> types.NvLinks:
         """The state of each NVLink of a GPU."""
         return self._http.request("GET", f"/v1/gpus/{_segment(gpu)}/nvlinks")
+
+    def nvlink_counts(self) -> list[types.NvLinkCount]:
+        """How many NVLinks are up on each attached GPU."""
+        return self._http.request("GET", "/v1/nvlinks")
 
     def select(self, count: int, *, by: str = "topology", group: int = 0) -> types.Selection:
         """Choose healthy GPUs by "topology" or by "load". Nothing is reserved."""

@@ -9,6 +9,7 @@ import zlib
 API_PORT = 5555
 SYSTEM_STATE_DIR = "/var/lib/hostengine"
 SOCKET = "/run/hostengine/socket"
+REMOTE_SCHEMES = ("ssh", "kubectl")
 SIMULATED_HEADER = "hostengine-simulated"
 RESERVATION_MEMFD = "hostengine-reservation-"  # The start of its name. A key follows.
 

@@ -13,8 +13,8 @@ from importlib import import_module
 
 from dcgmi_py import Client, ClientError, Refused, Unreachable, __version__
 from dcgmi_py.commands import COMMANDS, summary_of
-from dcgmi_py.exits import ErrorExit, Exit, Failure, exit_for
-from dcgmi_py.locations import local_engine, read_token
+from dcgmi_py.exits import ErrorExit, Exit, Failure, exit_for, not_started
+from dcgmi_py.locations import REMOTE_SCHEMES, local_engine, read_token
 from dcgmi_py.output import expect_json, note_simulation
 from dcgmi_py.version import dcgm_version
 
@@ -22,7 +22,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-HOST_HELP = "HOST[:PORT], https://HOST[:PORT] or unix://PATH; or set $DCGMI_HOST (default: the local engine)"
+HOST_HELP = (
+    "HOST[:PORT], https://HOST[:PORT], unix://PATH, ssh://[USER@]HOST or kubectl://NAMESPACE/POD; "
+    "or set $DCGMI_HOST (default: the local engine)"
+)
+CONNECTION_FLAGS = ("--host", "--token-file", "--ca-file", "--cert-file", "--key-file")
+RUN_ON_THE_NODE = ("doctor", "maintenance", "run")  # They look at their own machine, or start a program on it.
 
 
 class Parser(argparse.ArgumentParser):
@@ -105,6 +110,8 @@ def add_connection(parser: Parser, is_shown: bool = True) -> None:
         add("--host", default=os.environ.get("DCGMI_HOST") or None, help=HOST_HELP),
         add("--token-file", metavar="FILE", help="for changes and secrets; or set $DCGMI_TOKEN"),
         add("--ca-file", metavar="FILE", help="the CA of the engine's TLS certificate"),
+        add("--cert-file", metavar="FILE", help="a client certificate for TLS, in place of the token"),
+        add("--key-file", metavar="FILE", help="its key, if that is not in the same file"),
     ]
     if not is_shown:
         for flag in flags:
@@ -115,6 +122,8 @@ def _run_command(name: str, words: list[str]) -> None:
     command = import_module(f"dcgmi_py.commands.{name}")
     parser = parser_of(name)
     arguments = parser.parse_args(words)
+    if name in RUN_ON_THE_NODE and (arguments.host or "").partition("://")[0] in REMOTE_SCHEMES:
+        _run_on_the_node(arguments.host, name, words, len(getattr(arguments, "command", ())))
     if getattr(arguments, "json", False) or getattr(arguments, "format", None) == "json":
         expect_json()
 
@@ -122,11 +131,29 @@ def _run_command(name: str, words: list[str]) -> None:
         local_engine() if arguments.host is None else arguments.host,
         token=_token(arguments.token_file),
         ca_file=arguments.ca_file,
+        cert_file=arguments.cert_file,
+        key_file=arguments.key_file,
     )
     try:
         command.run(client, arguments)
     finally:
         note_simulation(client)
+
+
+def _run_on_the_node(address: str, name: str, words: list[str], command_length: int) -> NoReturn:
+    """The last words may be a command to start, whose flags are its own."""
+    from dcgmi_py.remote import Remote
+
+    end = len(words) - command_length
+    connection = Parser(add_help=False, allow_abbrev=False)
+    for flag in CONNECTION_FLAGS:
+        connection.add_argument(flag)
+    _, flags = connection.parse_known_args(words[:end])
+    there = Remote(address).command(name, [*flags, *words[end:]])
+    try:
+        os.execvp(there[0], there)
+    except OSError as error:
+        raise not_started(there[0], error) from None
 
 
 def _token(path: str | None) -> str | None:

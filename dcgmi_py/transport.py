@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import os
 import socket
 import ssl
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
+from functools import lru_cache
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from urllib.parse import urlencode
 
@@ -17,6 +19,8 @@ from dcgmi_py.errors import ClientError, NotRunning, Refused, Unreachable
 TYPE_CHECKING = False  # Spares each command the import of `typing`.
 if TYPE_CHECKING:
     from typing import Any
+
+    from dcgmi_py.remote import Remote
 
 CONNECT_S = 5
 LONGEST_S = 2_000_000  # A socket counts its timeout in milliseconds, in 31 bits.
@@ -35,10 +39,25 @@ class TokenUse(Enum):
 
 
 class Transport:
-    def __init__(self, address: str, token: str | None, ca_file: str | None, timeout_s: float) -> None:
+    def __init__(
+        self,
+        address: str,
+        token: str | None,
+        ca_file: str | None,
+        timeout_s: float,
+        cert_file: str | None = None,
+        key_file: str | None = None,
+    ) -> None:
         scheme, _, rest = address.rpartition("://")
-        if scheme not in ("", "tcp", "http", "https", "unix"):
-            raise ClientError(f"{scheme}:// is not supported: give HOST[:PORT], https://HOST[:PORT] or unix://PATH")
+        self._remote: Remote | None = None
+        if scheme in locations.REMOTE_SCHEMES:
+            from dcgmi_py import remote
+
+            self._remote = remote.Remote(address)
+            rest = ""
+        elif scheme not in ("", "tcp", "http", "https", "unix"):
+            forms = "HOST[:PORT], https://HOST[:PORT], unix://PATH, ssh://HOST or kubectl://NAMESPACE/POD"
+            raise ClientError(f"{scheme}:// is not supported: give {forms}")
         self._socket_path: str | None = None
         if scheme == "unix":
             if not rest:
@@ -56,8 +75,22 @@ class Transport:
         self._host = host
         self._token = token
         self._ca_file = ca_file
+        self._cert_file = cert_file
+        self._key_file = key_file
         self._timeout_s = timeout_s
         self.simulated: bool | None = None  # Known from the first answer on.
+
+    def at(self, address: str, timeout_s: float) -> Transport:
+        other = Transport(address, self._token, self._ca_file, timeout_s, self._cert_file, self._key_file)
+        if other._uses_tls:
+            _tls_context(self._ca_file, self._cert_file, self._key_file)  # A bad file is refused now, and once.
+        elif self._token is not None and not locations.is_loopback(other._host):
+            raise ClientError(f"the token would travel to {address} in the clear: use TLS or ssh, or give no token")
+        return other
+
+    def close(self) -> None:
+        if self._remote:
+            self._remote.close()
 
     def set_timeout(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
@@ -69,7 +102,7 @@ class Transport:
 
     def change_as_user(self, method: str, path: str, body: object = None) -> Any:
         """A change that is to belong to the caller. Only the Unix socket tells the engine who that is."""
-        route = self if self._socket_path else self._own_socket()
+        route = self if self._socket_path or self._remote else self._own_socket()
         if isinstance(route, Transport):
             return route.request(method, path, body, USER_CHANGE_EXTRA_S)
         try:
@@ -97,12 +130,12 @@ class Transport:
         return local
 
     def require_token_if_remote(self) -> None:
-        if self._token is None and not locations.is_loopback(self._host):
+        if self._token is None and not self._has_certificate and not locations.is_loopback(self._host):
             raise tokens.unauthorized(f"this needs the token of {self._address}")
 
     def read_secrets(self, path: str, is_required: bool = False, **query: object) -> Any:
         """A read whose answer has more in it with the token."""
-        token_use = TokenUse.REQUIRED if is_required else TokenUse.IF_ANY
+        token_use = self._token_for_changes if is_required else TokenUse.IF_ANY
         with self._exchange("GET", path, None, query, self._timeout_s, token_use) as response:
             return json.loads(response.read())
 
@@ -140,10 +173,16 @@ class Transport:
     @property
     def _token_for_changes(self) -> TokenUse:
         """On a Unix socket the engine knows who calls, and lets a user make some changes without the token."""
-        return TokenUse.IF_ANY if self._socket_path else TokenUse.REQUIRED
+        return TokenUse.IF_ANY if self._socket_path or self._remote else TokenUse.REQUIRED
+
+    @property
+    def _has_certificate(self) -> bool:
+        return self._uses_tls and self._cert_file is not None
 
     @property
     def _address(self) -> str:
+        if self._remote:
+            return self._remote.address
         return self._socket_path or locations.join_address(self._host, self._port)
 
     @contextmanager
@@ -162,8 +201,12 @@ class Transport:
             path += "?" + urlencode(parameters, doseq=True, errors="replace")
         content = None if body is None else json.dumps(body, default=list)
         connection = self._connection(min(CONNECT_S, timeout_s))
+        tunnel = self._remote.connect(min(self._timeout_s, LONGEST_S)) if self._remote else None
+        is_reusable = False
         try:
-            if self._socket_path:
+            if tunnel:
+                connection.sock = tunnel.link.dup()
+            elif self._socket_path:
                 connection.sock = socket.socket(socket.AF_UNIX)
                 connection.sock.settimeout(connection.timeout)
                 connection.sock.connect(self._socket_path)
@@ -186,19 +229,21 @@ class Transport:
                     error = json.load(response)
                     raise Refused(response.status, error["code"], error["message"])
                 yield response
+                is_reusable = response.isclosed() and not response.will_close
         except (OSError, HTTPException, ValueError, KeyError, TypeError) as error:
             kind = NotRunning if isinstance(error, ConnectionRefusedError | FileNotFoundError) else Unreachable
             raise kind(self._explain(error)) from error
         finally:
             connection.close()
+            if self._remote and tunnel and is_reusable:
+                self._remote.keep(tunnel)
+            elif tunnel:
+                tunnel.close()
 
     def _connection(self, timeout_s: float) -> HTTPConnection:
         if not self._uses_tls:
             return HTTPConnection(self._host, self._port, timeout=timeout_s)
-        try:
-            context = ssl.create_default_context(cafile=self._ca_file)
-        except OSError as error:
-            raise ClientError(f"cannot load the CA file {self._ca_file}: {error}") from None
+        context = _tls_context(self._ca_file, self._cert_file, self._key_file)
         return HTTPSConnection(self._host, self._port, timeout=timeout_s, context=context)
 
     def _explain(self, error: Exception) -> str:
@@ -211,6 +256,8 @@ class Transport:
             return f"the engine at {self._address} did not answer in time"
         if isinstance(error, ssl.SSLCertVerificationError):
             return f"the certificate of {self._address} is not trusted ({error.verify_message}): see --ca-file"
+        if self._has_certificate and isinstance(error, ssl.SSLError | ConnectionError):
+            return f"TLS with {self._address} failed ({error}): its --tls-admin-ca must have signed --cert-file"
         if isinstance(error, ssl.SSLError):
             return f"TLS with {self._address} failed ({error.reason}): leave out https:// if the engine has no TLS"
         if isinstance(error, OSError) and not isinstance(error, ConnectionError):
@@ -229,7 +276,9 @@ class Transport:
             if self._token is not None:
                 given = tokens.given(self._token)
                 return tokens.proven(connection, [given]) if token_use is TokenUse.IF_PROVEN else given
-            if not locations.is_loopback(self._host):  # The token of this machine never leaves it.
+            if self._remote or not locations.is_loopback(self._host):  # The token of this machine never leaves it.
+                return None
+            if self._has_certificate:
                 return None
             found = tokens.found()
             if credential := tokens.proven(connection, found):
@@ -242,3 +291,25 @@ class Transport:
             if token_use is TokenUse.REQUIRED:
                 raise
             return None
+
+
+def _tls_context(ca_file: str | None, cert_file: str | None, key_file: str | None) -> ssl.SSLContext:
+    """Loading takes longer than a request, so it is done again only for a file that was renewed."""
+    changed = tuple(
+        os.stat(path).st_mtime_ns for path in (ca_file, cert_file, key_file) if path and os.path.isfile(path)
+    )
+    return _load_tls(ca_file, cert_file, key_file, changed)
+
+
+@lru_cache(maxsize=8)
+def _load_tls(ca_file: str | None, cert_file: str | None, key_file: str | None, changed: object) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise ClientError(f"cannot load the CA file {ca_file}: {error}") from None
+    try:
+        if cert_file:
+            context.load_cert_chain(cert_file, key_file)
+    except OSError as error:
+        raise ClientError(f"cannot load the certificate {cert_file} and its key: {error}") from None
+    return context

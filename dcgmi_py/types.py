@@ -483,6 +483,14 @@ class NvLinks(TypedDict):
     errors: list[Reading]
 
 
+class NvLinkCount(TypedDict):
+    """Either how many of a GPU's links are up, or the reason why that is not known."""
+
+    gpu: int
+    up: int | None
+    reason: str | None
+
+
 class Holder(TypedDict):
     """The keys that identify it are null for a caller who may not see them. `command` has no arguments."""
 

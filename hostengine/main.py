@@ -77,7 +77,7 @@ def _check(options: Options) -> None:
         if export.web_config:
             web.load(export.web_config)
         if options.tls_cert:
-            load_tls(options.tls_cert, options.tls_key)
+            load_tls(options.tls_cert, options.tls_key, options.tls_admin_ca)
     except (StartError, ExportError) as error:
         sys.exit(f"hostengine: {error}")
     for notice in (*export.notices, *options.config.notices):
@@ -93,7 +93,7 @@ async def _run(options: Options) -> None:
     for notice in export.notices:
         log.warning("%s", notice)
     chosen = export.inline_counters or counters.load(export.counters or counters.DEFAULT_FILE)
-    tls = load_tls(options.tls_cert, options.tls_key) if options.tls_cert else None
+    tls = load_tls(options.tls_cert, options.tls_key, options.tls_admin_ca) if options.tls_cert else None
     api_socket = None if options.dcgm.shares_port else listen(options.listen, "--listen")
     dcgm_socket = listen(options.dcgm.listen, "--dcgm-listen") if options.dcgm.listen else None
     metrics_socket, metrics_address = _metrics_socket(options, systemd)

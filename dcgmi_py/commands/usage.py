@@ -1,107 +1,26 @@
 """Show who has used the GPUs: time held, time busy and energy."""
 
-from __future__ import annotations
-
 import argparse
-import csv
-import re
-import sys
-import time
-from datetime import datetime
 
 from dcgmi_py import Client
-from dcgmi_py.arguments import add_format, require
-from dcgmi_py.output import note, print_columns, print_json
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from dcgmi_py.types import Usage
+from dcgmi_py.arguments import add_format
+from dcgmi_py.output import print_json
+from dcgmi_py.usage_report import add_query, print_usage, require_period
 
 EXAMPLE = "dcgmi_py usage --by user --since 2026-11-01 --until 2026-12-01 --csv"
 
-_KEYS = ("user", "job", "container", "pod", "namespace")
-_UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-_TIMES = "2026-11-01 or 2026-11-01T08:00 in local time, 2026-11-01T08:00+01:00, @UNIX_SECONDS, or an age such as 30d"
-_HOUR_S = 3600
-_KWH_J = 3_600_000
-
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    add_query(parser)
     add = parser.add_argument
-    add("--by", choices=_KEYS, default="user", help="default user")
-    add("--since", metavar="TIME", type=_moment, help=f"{_TIMES} (default: all that is kept)")
-    add("--until", metavar="TIME", type=_moment, help="the same; a date is the midnight at which it begins")
     add("--csv", dest="format", action="store_const", const="csv", default="text", help="as --format csv")
     add_format(parser, "csv")
 
 
 def run(client: Client, arguments: argparse.Namespace) -> None:
-    since = arguments.since
-    until = arguments.until
-    require(since is None or until is None or since < until, "--since must be before --until")
-    rows = client.usage(arguments.by, since=since, until=until)
+    require_period(arguments)
+    rows = client.usage(arguments.by, since=arguments.since, until=arguments.until)
     if arguments.format == "json":
         print_json(rows)
-        return
-    if arguments.format == "csv":
-        _print_csv(arguments.by, rows)
-    elif rows:
-        _print_table(arguments.by, rows)
     else:
-        print("The ledger has nothing of this period.")
-    if any(row["kind"] == "other" for row in rows):
-        note("(other) has the names that you may not see, and small rows that were merged.")
-
-
-def _moment(text: str) -> float:
-    if age := re.fullmatch(r"([0-9]{1,9})([smhdw])", text):
-        return time.time() - int(age[1]) * _UNITS_S[age[2]]
-    if re.fullmatch(r"@[0-9]{1,11}(\.[0-9]+)?", text):
-        return float(text[1:])
-    try:
-        return datetime.fromisoformat(text).timestamp()
-    except (ValueError, OverflowError):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a time: write {_TIMES}") from None
-
-
-def _print_table(by: str, rows: list[Usage]) -> None:
-    heading = [by.title(), "GPU-hours held", "GPU-hours busy", "Energy (kWh)", "Note"]
-    lines = [
-        [row["key"], *_figures(row["gpu_seconds"], row["busy_seconds"], row["energy_j"]), _remarks(row)] for row in rows
-    ]
-    held = sum(row["gpu_seconds"] for row in rows)
-    busy = _total([row["busy_seconds"] for row in rows])
-    energy = _total([row["energy_j"] for row in rows])
-    print_columns([heading, *lines, ["(total)", *_figures(held, busy, energy), ""]])
-
-
-def _total(values: list[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return sum(known) if known else None
-
-
-def _figures(held_s: float, busy_s: float | None, energy_j: float | None) -> list[str]:
-    scaled = ((held_s, _HOUR_S), (busy_s, _HOUR_S), (energy_j, _KWH_J))
-    return ["N/A" if value is None else f"{value / unit:.3f}" for value, unit in scaled]
-
-
-def _remarks(row: Usage) -> str:
-    remarks = ["prorated"] if row["prorated"] else []
-    for figure, words in (("busy_seconds", "busy time"), ("energy_j", "energy")):
-        lack = row["missing"].get(figure)
-        if lack and row["kind"] != "gap":
-            remarks.append(f"no {words} for {lack['gpu_seconds'] / _HOUR_S:.3f} h ({lack['reason']})")
-    return "; ".join(remarks)
-
-
-def _print_csv(by: str, rows: list[Usage]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow([by, "kind", "gpu_seconds", "busy_seconds", "energy_j", "note"])
-    for row in rows:
-        figures = (row["gpu_seconds"], row["busy_seconds"], row["energy_j"])
-        writer.writerow([_as_text(row["key"]), row["kind"], *figures, _remarks(row).replace(";", ",")])
-
-
-def _as_text(name: str) -> str:
-    """An apostrophe keeps a spreadsheet from running a cell. In much of the world, a cell also starts after `;`."""
-    return re.sub(r"(^|[;,\t\r\n])(?=[\s\"]*[-=+@\uff0d\uff1d\uff0b\uff20])", r"\1'", name)
+        print_usage(rows, arguments.by, arguments.format)

@@ -13,7 +13,8 @@ from hostengine.api.accepted import LoadDcgm, Notify
 from hostengine.api.peers import Peer, uid_and_address
 from hostengine.services import Caller, Connection, WireProtocol
 
-# Keys in each request's scope. The guard adds the second.
+# Keys in each request's scope. The guard adds the last.
+HAS_CERTIFICATE = "hostengine.has_certificate"
 CONNECTION = "hostengine.connection"
 CALLER = "hostengine.caller"
 
@@ -34,6 +35,7 @@ class HttpConnection(HttpToolsProtocol):
     _deadline: asyncio.TimerHandle | None = None
     _stall: asyncio.TimerHandle | None = None
     _handing_over: asyncio.Task[None] | None = None
+    _has_certificate = False
     _is_in_head = False
     _is_in_request = False
     _is_malformed = False
@@ -80,6 +82,7 @@ class HttpConnection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.client = self._client
+        self._has_certificate = bool(transport.get_extra_info("peercert"))  # It is empty unless it was verified.
         if self.is_dropped:
             transport.abort()
         else:
@@ -131,6 +134,7 @@ class HttpConnection(HttpToolsProtocol):
         self._is_in_request = True
         super().on_message_begin()
         cast(dict[str, object], self.scope)[CONNECTION] = self._connection
+        cast(dict[str, object], self.scope)[HAS_CERTIFICATE] = self._has_certificate
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if self._is_in_head:  # uvicorn would add a body's trailers to headers that the app may have read already.

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dcgmi_py.challenge import CHALLENGE_HEADER, PROOF_HEADER, proof_of
 from dcgmi_py.locations import API_PORT, is_loopback, split_address
-from hostengine.api.connection import CALLER, CONNECTION
+from hostengine.api.connection import CALLER, CONNECTION, HAS_CERTIFICATE
 from hostengine.api.errors import refusal_response
 from hostengine.api.peers import uid_and_address
 from hostengine.core import limits
@@ -57,7 +57,14 @@ class Guard:
     def _caller(self, scope: Scope, authorization: bytes | None) -> Caller:
         uid, address = uid_and_address(scope["client"])
         connection = scope.get(CONNECTION) or Connection(persists=True)  # An app can be called with no server.
-        return Caller(WireProtocol.REST, connection, self._check(authorization), uid, address)
+        return Caller(
+            WireProtocol.REST,
+            connection,
+            self._check(authorization),
+            uid,
+            address,
+            has_certificate=_has_certificate(scope),
+        )
 
     def _check(self, authorization: bytes | None) -> TokenCheck:
         if authorization is None:
@@ -97,6 +104,12 @@ class Guard:
             await send(message)
 
         return send_with_proof
+
+
+def _has_certificate(scope: Scope) -> bool:
+    """A browser would also present its certificate for the page of another site, so there it does not count."""
+    is_certified = scope.get(HAS_CERTIFICATE, False)
+    return is_certified and not any(name in (b"origin", b"sec-fetch-site") for name, _ in scope["headers"])
 
 
 def _require_local_name(scope: Scope, caller: Caller, host: str) -> None:

@@ -28,6 +28,12 @@ async def get_nvlinks(services: TheServices, caller: TheCaller, gpu: str) -> typ
     return await services.topology.get_nvlinks(caller, gpu)
 
 
+@router.get("/nvlinks")
+async def count_nvlinks(services: TheServices, caller: TheCaller) -> list[types.NvLinkCount]:
+    """For each attached GPU. Under MIG, links may be down by design, so they are not counted."""
+    return await services.topology.count_nvlinks(caller)
+
+
 @router.post("/selections", **NEEDS_TOKEN)
 async def select(services: TheServices, caller: TheCaller, body: NewSelection) -> types.Selection:
     """Chooses among a group's whole GPUs that are healthy, can take work and are not reserved. It reserves nothing."""

@@ -76,7 +76,7 @@ def listen(address: Address, flag: str) -> socket.socket:
         raise StartError(f"cannot listen on {join_address(host, port)}: {cause}") from None
 
 
-def load_tls(certificate: str, key: str | None) -> ssl.SSLContext:
+def load_tls(certificate: str, key: str | None, admin_ca: str | None = None) -> ssl.SSLContext:
     def refuse_passphrase() -> NoReturn:
         raise StartError(f"the key in {key} has a passphrase: give one without")
 
@@ -86,4 +86,11 @@ def load_tls(certificate: str, key: str | None) -> ssl.SSLContext:
     except OSError as error:
         cause = "they are not a PEM certificate and its key" if isinstance(error, ssl.SSLError) else error.strerror
         raise StartError(f"cannot load --tls-cert {certificate} and --tls-key {key}: {cause}") from None
+    if admin_ca:
+        context.verify_mode = ssl.CERT_OPTIONAL  # Readers and the token's holder need none.
+        try:
+            context.load_verify_locations(admin_ca)
+        except OSError as error:
+            cause = "it is not a PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+            raise StartError(f"cannot load --tls-admin-ca {admin_ca}: {cause}") from None
     return context

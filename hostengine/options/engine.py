@@ -66,6 +66,7 @@ class Options:
     kubernetes: KubernetesSettings
     tls_cert: str | None
     tls_key: str | None
+    tls_admin_ca: str | None
     simulate: str | Recording | None  # A preset's name, or a recording.
     config_path: Path | None
     config: Config  # Of its flags, only those that nothing overrides.
@@ -126,6 +127,8 @@ def _options(
     host_root = Path(given.host_root or "/").absolute()
     if bool(given.tls_cert) != bool(given.tls_key):
         parser.error("--tls-cert and --tls-key go together")
+    if given.tls_admin_ca and not given.tls_cert:
+        parser.error("--tls-admin-ca needs --tls-cert and --tls-key")
     if given.simulate and (given.host_root or given.driver_root):
         parser.error("--simulate brings its own host, so it cannot take --host-root or --driver-root")
     if given.simulate and not (is_loopback(given.listen[0]) and is_loopback(metrics_listen[0])):
@@ -174,6 +177,7 @@ def _options(
         kubernetes=KubernetesSettings(given.kubernetes_drain, given.kubernetes_gpu_nodes, given.reboot_sentinel),
         tls_cert=given.tls_cert,
         tls_key=given.tls_key,
+        tls_admin_ca=given.tls_admin_ca,
         simulate=given.simulate,
         config_path=given.config,
         config=file,
@@ -358,6 +362,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--tls-cert", metavar="FILE", help="serve the REST API over TLS with this PEM certificate chain")
     add("--tls-key", metavar="FILE", help="the certificate's PEM key, without a passphrase")
+    add("--tls-admin-ca", metavar="FILE", help="a client certificate from this PEM CA counts as the token does")
     add("--unsafe-no-tls", action="store_true", help="allow --listen beyond loopback without TLS")
     add(
         "--simulate",

@@ -31,12 +31,13 @@ class Caller:
     uid: int | None = None  # On the Unix socket only. Over TCP it would be that of the last proxy.
     address: str | None = None  # Over TCP only.
     is_trusted: bool = False  # It speaks DCGM's protocol, from a network in --dcgm-allow-changes.
+    has_certificate: bool = False  # One that --tls-admin-ca has signed.
 
     @cached_property
     def is_admin(self) -> bool:
         """A wrong token is a mistake that its sender must hear of, even if that is root."""
         if self.token is TokenCheck.ABSENT:
-            return self.uid is not None and is_admin_uid(self.uid)
+            return self.has_certificate or (self.uid is not None and is_admin_uid(self.uid))
         return self.token is TokenCheck.RIGHT
 
     @property

@@ -89,6 +89,10 @@ class TopologyService(Service):
     async def get_peer_access(self, caller: Caller) -> dict[int, dict[int, int]]:
         return await topology.peer_access(self._node, self._budgets.reader(caller))
 
+    async def count_nvlinks(self, caller: Caller) -> list[types.NvLinkCount]:
+        read = self._budgets.reader(caller)
+        return [await topology.count_nvlinks(gpu, read) for gpu in list(self._node.inventory.attached)]
+
     async def get_nvlinks(self, caller: Caller, gpu: str) -> types.NvLinks:
         return await topology.nvlinks(self._node, self._find_gpu(gpu), self._budgets.reader(caller))
 

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from dcgmi_py.locations import default_state_dir
 from hostengine.hotplug.daemons import DAEMONS
-from hostengine.sim import host, pcie, ports, vfio
+from hostengine.sim import fleet, host, pcie, ports, vfio
 from hostengine.sim.daemons import MODES, SimulatedDaemons
 from hostengine.sim.fabric import IMEX_ACTIONS, MANAGER_ACTIONS, SWITCH_ACTIONS, SXID_WORDS, SimulatedFabric
 from hostengine.sim.faults import FAULTS
 from hostengine.sim.machine import CURRENT, Machine, SimulationError
 from hostengine.sim.mig import parse_layout
-from hostengine.sim.presets import MODELS
+from hostengine.sim.presets import MODELS, PRESETS
 from hostengine.sim.tree import Tree
 from hostengine.sim.world import COMMAND_LOG, WORLD
 
@@ -27,9 +27,13 @@ Arguments = argparse.Namespace
 
 def main() -> None:
     arguments = _parser().parse_args()
-    root = Path(getattr(arguments, "state_dir", default_state_dir(simulated=True)), CURRENT)
+    state_dir = Path(getattr(arguments, "state_dir", default_state_dir(simulated=True)))
+    root = state_dir / CURRENT
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
+        if arguments.run is fleet.run:
+            fleet.run(state_dir.absolute(), arguments.nodes, arguments.port, arguments.preset, arguments.fault_after)
+            return
         if not (root / WORLD).exists():
             raise SimulationError(f"there is no simulated machine in {root.parent}: start `hostengine --simulate`")
         outcome = arguments.run(Machine(root.resolve()), arguments)
@@ -183,6 +187,13 @@ def _parser() -> argparse.ArgumentParser:
     add("uninstall", "remove the library", lambda machine, given: machine.install(None))
     add("unload", "unload the module, as rmmod does", lambda machine, given: machine.unload())
     add("load", "load the installed module, as modprobe does", lambda machine, given: machine.load())
+    help = "run several engines until Ctrl-C, of which one gets a fault"
+    many = commands.add_parser("fleet", help=help, description=help, parents=[common])
+    many.set_defaults(run=fleet.run)
+    many.add_argument("--nodes", metavar="N", type=_whole_number, default=16, help="default: 16")
+    many.add_argument("--port", type=int, default=5601, help="of the first node (default 5601)")
+    many.add_argument("--preset", choices=PRESETS, default="h100", help="default: h100")
+    many.add_argument("--fault-after", metavar="SECONDS", type=_whole_number, default=60, help="default: 60")
     host.add_commands(add)
     ports.configure(add("port SLOT", "change the InfiniBand adapter mlx5_SLOT", _port))
     return parser

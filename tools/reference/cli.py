@@ -46,7 +46,18 @@ def _dcgmi_py() -> Iterator[str]:
             title = "Give one of" if group.required else "Give at most one of"
             yield _flags([action for action in own if action in group._group_actions], title)
             own = [action for action in own if action not in group._group_actions]
-        yield _flags(own)
+        subcommands = [action for action in own if isinstance(action, argparse._SubParsersAction)]
+        yield from _subcommands(subcommands[0].choices) if subcommands else [_flags(own)]
+
+
+def _subcommands(parsers: dict[str, argparse.ArgumentParser]) -> Iterator[str]:
+    """The flags that all have are listed once."""
+    first, *_ = parsers.values()
+    shared = set.intersection(*(set(map(_usage, _shown(parser))) for parser in parsers.values()))
+    yield _flags([action for action in _shown(first) if _usage(action) in shared])
+    for parser in parsers.values():
+        yield f"{code(parser.prog)}: {prose(parser.description or '')}."
+        yield _flags([action for action in _shown(parser) if _usage(action) not in shared])
 
 
 def _hostengine() -> Iterator[str]:

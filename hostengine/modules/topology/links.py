@@ -49,6 +49,16 @@ async def nvlinks(node: Node, gpu: Gpu, read: ReadFields) -> types.NvLinks:
     )
 
 
+async def count_nvlinks(gpu: Gpu, read: ReadFields) -> types.NvLinkCount:
+    values = await read(gpu, [LINKS.id, MIG])
+    links = values[LINKS.id]
+    if isinstance(links, Missing):
+        return types.NvLinkCount(gpu=gpu.id, up=None, reason=links)
+    states = [_state(link, has_mig=values[MIG] == 1) for link in links_in(values) or ()]
+    reason = next((state for state in states if state in ("disabled", "unknown")), None)
+    return types.NvLinkCount(gpu=gpu.id, up=None if reason else states.count("up"), reason=reason)
+
+
 def _state(link: Link, has_mig: bool) -> Literal["up", "down", "disabled", "unknown"]:
     if link.is_up is None:
         return "unknown"

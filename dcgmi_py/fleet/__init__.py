@@ -1,0 +1,1 @@
+"""`dcgmi_py fleet`: asks many engines at once, and joins their answers."""

@@ -1,0 +1,55 @@
+"""`dcgmi_py fleet` finds its hosts in a real Slurm and a real Kubernetes API server."""
+
+import json
+import os
+
+import pytest
+
+from dcgmi_py.exits import Failure
+from tests.harness import command, run
+from tests.parts.test_fleet import chosen
+from tests.schedulers import kubernetes_cluster
+from tests.schedulers import slurm_cluster as slurm
+from tests.schedulers.kubernetes_cluster import kubernetes as kubernetes
+from tests.schedulers.slurm_cluster import slurm_cluster as slurm_cluster
+
+
+class TestSlurm:
+    pytestmark = slurm.MARKS
+
+    def test_a_partition_gives_its_nodes_and_srun_runs_a_maintenance(self, slurm_cluster, engine, tmp_path):
+        slurm_cluster(nodes=2, lines=["PartitionName=small Nodes=n2"])
+        assert [host.address for host in chosen("--partition", "main")] == ["ssh://n1", "ssh://n2"]
+        assert [host.name for host in chosen("--partition", "small")] == ["n2"]
+        with pytest.raises(Failure, match="no node"):
+            chosen("--partition", "other")
+
+        # In place of ssh, this runs its last argument here, where the one engine is.
+        (tmp_path / "ssh").write_text('for last; do :; done; exec sh -c "$last"')
+        variables = {
+            "DCGMI_SSH": f"sh {tmp_path}/ssh",
+            "DCGMI_REMOTE_COMMAND": command("dcgmi_py"),
+            "DCGMI_HOST": f"unix://{engine.client.node()['socket']}",
+        }
+        words = ["fleet", "maintenance", "--partition", "small", "--srun", "--format", "json", "--"]
+        done = run([command("dcgmi_py"), *words, "printenv", "SLURMD_NODENAME"], env=os.environ | variables)
+        assert json.loads(done.stdout)[0]["maintenance"] == "done"
+        assert "n2: n2\n" in done.stderr
+
+
+class TestKubernetes:
+    pytestmark = kubernetes_cluster.MARKS
+
+    def test_a_selector_gives_nodes_with_the_pods_of_one_namespace(self, kubernetes, monkeypatch):
+        for name, value in kubernetes.environment.items():
+            monkeypatch.setenv(name, value)
+        for name, pool in (("k1", "a"), ("k2", "a"), ("k3", "b")):
+            kubernetes.add_node(name, {"pool": pool})
+        kubernetes.add_namespace("agents")
+        labels = {"labels": {"app.kubernetes.io/name": "hostengine"}}
+        kubernetes.add_pod("engine", "k1", "agents", metadata=labels)
+        kubernetes.add_pod("namesake", "k2", metadata=labels)
+        assert chosen("--selector", "pool=a", "--namespace", "agents") == [
+            ("k1", "kubectl://agents/engine"),
+            ("k2", None),
+        ]
