@@ -71,7 +71,7 @@ def run(client: Client, arguments: argparse.Namespace) -> None:
         "ttl_s": arguments.lease,
         "token_file": token_file and os.path.abspath(token_file),
     }
-    outcome = launch(command_line(arguments.launcher, arguments.launcher_flags, hosts, order), hosts)
+    outcome = launch(command_line(arguments.launcher, arguments.launcher_flags, hosts, order), hosts, arguments.lease)
     raw_nodes: list[Node] = [
         {"host": host["name"], "report": report, "trouble": trouble}
         for host, report, trouble in zip(hosts, outcome["reports"], outcome["troubles"], strict=True)

@@ -7,19 +7,21 @@ import os
 import re
 import tempfile
 import time
+import zlib
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from typing import IO, Any, TypedDict
 
 from dcgmi_py.arguments import require
 from dcgmi_py.diagnostics.processes import PYTHON, last_lines, running
-from dcgmi_py.diagnostics.rank import MARK
+from dcgmi_py.diagnostics.rank import HEARTBEAT, MARK
 from dcgmi_py.exits import Exit, Failure
 from dcgmi_py.locations import API_PORT
 from dcgmi_py.output import progress
 from dcgmi_py.signals import catching_signals
 
-MAX_HOSTS = 72
+MAX_HOSTS = 1024  # The longest list that an engine takes.
 LAUNCH_S = 120
+LEAST_SILENCE_S = 10
 SLACK_S = 420  # Beyond time_to_run. The engines' own deadlines come first.
 
 _ENTRY = re.compile(r"([A-Za-z0-9][A-Za-z0-9._-]*)(?::([0-9]{1,5}))?(?:=([0-9]+(?:-[0-9]+)?(?:,[0-9]+(?:-[0-9]+)?)*))?")
@@ -59,7 +61,7 @@ def command_line(
     """Both launchers put the ranks on the hosts in the order of the list. srun reads that from $SLURM_HOSTFILE."""
     rank = [*PYTHON, "dcgmi_py.diagnostics.rank"]
     # Only the first rank gets the order, and broadcasts it: mpirun hangs on a very long command line.
-    first = [*rank, json.dumps(order).encode().hex()]
+    first = [*rank, zlib.compress(json.dumps(order).encode()).hex()]
     if launcher == "srun":
         return ["srun", f"--ntasks={len(hosts)}", "--distribution=arbitrary", "--kill-on-bad-exit", *flags, *first]
     program = os.environ.get("DCGM_MNDIAG_MPIRUN_PATH", "mpirun")
@@ -71,7 +73,26 @@ def command_line(
     return words
 
 
-def launch(command: Sequence[str], hosts: Sequence[HostEntry]) -> dict[str, Any]:
+class Heartbeats:
+    """When each rank was last heard."""
+
+    def __init__(self, errors: IO[bytes]) -> None:
+        self._errors = errors
+        self._offset = 0
+        self._heard: dict[int, float] = {}
+
+    def silent(self, nodes: int, seconds: float, now: float) -> list[int]:
+        """Silence counts only while others are heard, so a stalled launcher puts the blame on no node."""
+        text = os.pread(self._errors.fileno(), 2**26, self._offset).rpartition(b"\n")[0]
+        self._offset += len(text)
+        for node in re.findall(rf"{HEARTBEAT}(\d+)", text.decode(errors="replace")):
+            self._heard = self._heard or dict.fromkeys(range(nodes), now)
+            self._heard[int(node)] = now
+        latest = max(self._heard.values(), default=now)
+        return [node for node in range(nodes) if latest - self._heard.get(node, latest) > seconds]
+
+
+def launch(command: Sequence[str], hosts: Sequence[HostEntry], lease_s: float) -> dict[str, Any]:
     """Returns `reports` and `troubles`, each with an entry or None for every node."""
     with (
         tempfile.NamedTemporaryFile("w") as host_file,
@@ -84,6 +105,8 @@ def launch(command: Sequence[str], hosts: Sequence[HostEntry]) -> dict[str, Any]
         start = time.monotonic()
         offset = 0
         allowed_s = float(LAUNCH_S)
+        heartbeats = Heartbeats(errors)
+        silence_s = max(lease_s, LEAST_SILENCE_S)
         with running(command, output, errors, SLURM_HOSTFILE=host_file.name) as launcher:
             while "reports" not in state:
                 has_ended = launcher.poll() is not None
@@ -101,8 +124,13 @@ def launch(command: Sequence[str], hosts: Sequence[HostEntry]) -> dict[str, Any]
                     if signals:
                         raise Failure(Exit.DIAGNOSTIC_KILLED, "the diagnostic was stopped by a signal")
                     how = f"ended with {launcher.returncode}" if has_ended else f"took over {allowed_s:g} s"
-                    words = last_lines(errors, 30) or last_lines(output)
+                    words = last_lines(errors, 30, without=HEARTBEAT) or last_lines(output)
                     raise Failure(Exit.SPAWN_FAILED if has_ended else Exit.TIMEOUT, f"{command[0]} {how}:\n{words}")
+                if "reports" not in state and (silent := heartbeats.silent(len(hosts), silence_s, elapsed)):
+                    progress("")
+                    names = ", ".join(hosts[node]["name"] for node in silent)
+                    message = f"{names} hung or lost its network: silent for {silence_s:g} s, while the others answer"
+                    raise Failure(Exit.NODE_NOT_AVAILABLE, message)
                 time.sleep(0.2)
             progress("")
     return state

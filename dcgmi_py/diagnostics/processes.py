@@ -50,11 +50,12 @@ def running(
         process.kill()
 
 
-def last_lines(file: IO[bytes], count: int = 12) -> str:
+def last_lines(file: IO[bytes], count: int = 12, without: str | None = None) -> str:
     size = os.fstat(file.fileno()).st_size
     tail = os.pread(file.fileno(), TAIL_BYTES, max(0, size - TAIL_BYTES))
     text = tail.decode(errors="replace")
-    return "\n".join(text.strip().splitlines()[-count:])
+    lines = [line for line in text.strip().splitlines() if not (without and without in line)]
+    return "\n".join(lines[-count:])
 
 
 @contextmanager

@@ -6,8 +6,11 @@ All ranks go in step: each runs a step, and then gets every rank's result. A ran
 from __future__ import annotations
 
 import json
+import os
 import sys
+import threading
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -18,6 +21,7 @@ from dcgmi_py.locations import API_PORT, local_engine, read_token
 from dcgmi_py.signals import catching_signals
 
 MARK = "mndiag:"  # Before each line for the coordinator. The launcher writes there too.
+HEARTBEAT = "mndiag-alive:"  # Before a rank's number, on stderr, where it cannot break into a long line of results.
 STEP_S = 0.25
 
 
@@ -136,17 +140,27 @@ class Rank:
             print(f"\n{MARK}{json.dumps(message)}", flush=True)
 
 
+def _send_heartbeats(node: int, interval_s: float) -> None:
+    """A node that freezes blocks all ranks inside MPI. This tells the coordinator which of them only wait."""
+    with suppress(OSError):  # The launcher is gone.
+        while True:
+            os.write(sys.stderr.fileno(), f"{HEARTBEAT}{node}\n".encode())
+            time.sleep(interval_s)
+
+
 def main() -> None:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         sys.exit(f"MPI cannot be loaded ({error}): install the extra `hostengine[mndiag]` and an MPI on every node")
     text = MPI.COMM_WORLD.bcast("".join(sys.argv[1:]))  # In hex, since a launcher may pass it through a shell.
-    order = json.loads(bytes.fromhex(text)) if text else None
+    order = json.loads(zlib.decompress(bytes.fromhex(text))) if text else None
     if not order or MPI.COMM_WORLD.Get_size() != len(order["hosts"]):
         sys.exit(
             "the ranks do not see each other: srun may need --launcher-flags=--mpi=pmix, or mpi4py has another MPI"
         )
+    beat = (MPI.COMM_WORLD.Get_rank(), max(1, order["ttl_s"] / 6))
+    threading.Thread(target=_send_heartbeats, args=beat, daemon=True).start()
     with catching_signals() as signals:
         Rank(MPI.COMM_WORLD, order, signals).run()
 

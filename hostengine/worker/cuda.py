@@ -56,6 +56,17 @@ class Cuda:
         milliseconds = float(self.xp.cuda.get_elapsed_time(start, end))
         return max(milliseconds, 1e-6) / 1000 / times  # Never zero, as rates are divided by it.
 
+    def probe(self) -> Callable[[], None]:
+        """A call that returns once the GPU has answered. It has its own stream, so it waits for no other work."""
+        stream = self.xp.cuda.Stream(non_blocking=True)
+        event = self.xp.cuda.Event()
+
+        def ask() -> None:
+            event.record(stream)
+            event.synchronize()
+
+        return ask
+
     def pinned(self, words: int) -> Array:
         return self._cupyx.empty_pinned(words, "uint64")
 

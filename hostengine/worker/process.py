@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -25,8 +26,11 @@ def serve() -> NoReturn:
     channel = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # NCCL and CUDA print there.
 
+    lock = threading.Lock()
+
     def report(**message: object) -> None:
-        print(json.dumps(message), file=channel, flush=True)
+        with lock:
+            print(json.dumps(message), file=channel, flush=True)
 
     if os.getppid() == order["parent"]:  # If not, the engine died before `die_with_parent` took effect.
         _run(order, report)

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 
+import psutil
 import pytest
 
 from tests.harness import command, needs, refused, run, until
@@ -78,6 +79,30 @@ def test_a_node_that_hangs_is_named_and_the_others_are_let_go(cluster, mndiag):
     found = kinds(run([*mndiag, "-p", "deadline=24;time_to_run=0", "--format", "json"], exits=205).stdout)
     assert ["hang" in each for each in found] == [False, True, False]
     assert [(engine.client.leases(), len(engine.children)) for engine in cluster] == [([], 1)] * 3
+
+
+def test_a_gpu_that_hangs_in_the_exchange_is_named_and_those_that_wait_are_not(cluster, mndiag, spawn):
+    coordinator = spawn([*mndiag, "-p", "deadline=60;time_to_run=50", "--format", "json"], stdout=subprocess.PIPE)
+    for engine in cluster:
+        until(lambda e=engine: e.client.leases() and has_met_all(e.client.diagnostic(1)), seconds=60, pause_s=0.5)
+    cluster[1].machine.set_value(0, "work_hangs", 1)
+    output = coordinator.communicate(timeout=90)[0]
+    assert [each.count("hang") for each in kinds(output)] == [0, 1, 0]
+    assert (coordinator.returncode, "it hung in the exchange" in output) == (205, True)
+
+
+def has_met_all(report):
+    return all(sum(name.endswith("wrong_words") for name in each["figures"]) == 2 for each in report["results"])
+
+
+def test_a_node_that_freezes_is_named(cluster, mndiag, spawn):
+    coordinator = spawn([*mndiag, "-p", "time_to_run=3600", "--lease", 10], stderr=subprocess.PIPE)
+    exchanging(cluster)
+    ranks = psutil.Process(coordinator.pid).children(recursive=True)
+    next(rank for rank in ranks if rank.environ().get("OMPI_COMM_WORLD_RANK") == "2").suspend()
+    ports = [engine.address.partition(":")[2] for engine in cluster]
+    assert f"Error: localhost:{ports[2]} hung" in coordinator.communicate(timeout=90)[1]
+    assert coordinator.returncode == 197
 
 
 def test_a_node_that_cannot_be_reserved_frees_the_others(cluster, mndiag):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from math import inf
 
 from dcgmi_py.types import Finding
 from hostengine.core.supervisor import KILL_S
@@ -10,6 +11,7 @@ from hostengine.modules.diagnostics.findings import finding
 from hostengine.modules.diagnostics.workers import Worker
 
 STARTUP_S = 120  # For CuPy to load, and again for CUDA to run its first kernel.
+SILENCE_S = 60  # A worker in a team sends a heartbeat each second, also while it waits for the others.
 
 
 class WorkerPool:
@@ -33,8 +35,11 @@ class WorkerPool:
         deadline = time.monotonic() + deadline_s
         # A node that hangs by itself must show that before the other nodes give up on it.
         first_kernel_s = min(STARTUP_S, deadline_s / 2 if is_in_team else deadline_s)
+        silence_s = min(SILENCE_S, deadline_s / 3) if is_in_team else inf
         if worker.has_loaded and await until(lambda: worker.has_worked or worker.is_over, first_kernel_s):
-            await until(lambda: worker.is_over, deadline - time.monotonic())
+            while not worker.is_over and (left_s := min(deadline, worker.heard_at + silence_s) - time.monotonic()) > 0:
+                await until(lambda: worker.is_over, left_s)
+        is_silent = worker.has_worked and time.monotonic() >= worker.heard_at + silence_s
         was_killed = worker.is_killed
         is_late = not worker.is_over
         worker.kill()
@@ -42,6 +47,8 @@ class WorkerPool:
             return finding("hang", "the worker is stuck in the kernel, and outlives SIGKILL")
         if worker.is_done or was_killed:
             return None
+        if is_late and is_silent:
+            return finding("hang", f"it hung in the exchange: the GPU or its worker was silent for {silence_s:g} s")
         if is_late:
             return _missed_deadline(worker, first_kernel_s, deadline_s, is_in_team)
         return _early_exit(worker)
@@ -53,7 +60,7 @@ def _missed_deadline(worker: Worker, first_kernel_s: float, deadline_s: float, i
     if not worker.has_worked:
         return finding("hang", f"CUDA did not answer on this GPU within {first_kernel_s:g} s")
     if is_in_team:
-        return finding("team", f"the nodes did not finish in {deadline_s:g} s, and any of them may be the cause")
+        return finding("team", f"the nodes did not finish in {deadline_s:g} s, though this GPU answers")
     return finding("hang", f"the test did not end within {deadline_s:g} s")
 
 

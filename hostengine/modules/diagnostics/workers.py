@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import signal
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -37,6 +38,7 @@ class Worker(asyncio.SubprocessProtocol):
         self.has_worked = False  # CUDA has run a kernel.
         self.is_whole = False  # The test ran to its end.
         self.is_done = False  # It has nothing more to report.
+        self.heard_at = time.monotonic()
         self._order = order | {"parent": os.getpid()}
         self._on_message = on_message
         self._partial_line = b""
@@ -101,6 +103,7 @@ class Worker(asyncio.SubprocessProtocol):
     def _receive(self, message: object) -> None:
         if not isinstance(message, dict) or self.is_killed:
             return
+        self.heard_at = time.monotonic()
         self.has_loaded |= "has_loaded" in message
         self.has_worked |= "has_worked" in message
         self.is_whole |= "is_whole" in message

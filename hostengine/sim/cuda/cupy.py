@@ -29,7 +29,7 @@ class Event:
         self._context = context
         self.time_s = 0.0
 
-    def record(self) -> None:
+    def record(self, stream: object = None) -> None:
         self.time_s = self._context.clock_s
 
     def synchronize(self) -> None:
@@ -52,6 +52,7 @@ class Cupy:
         self.cuda = SimpleNamespace(
             runtime=runtime,
             Device=self._using,
+            Stream=lambda non_blocking: object(),
             Event=lambda: Event(context),
             get_elapsed_time=lambda start, end: 1000 * (end.time_s - start.time_s),
         )

@@ -1,12 +1,15 @@
 """The test of many nodes: each GPU exchanges data with its counterpart on every other node, then all reduce."""
 
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from hostengine.worker.catalogue import DAY_S, Bench, Number, Parameter, Team, offered
 from hostengine.worker.cuda import Array, CannotRun
 
 EXCHANGES = 5
+HEARTBEAT_S = 1
 PERIOD = 251  # Of the data. It is small, so that a sum over any number of GPUs is exact.
 STREAM = 0  # The default one, which the timer and the checks are on too.
 
@@ -72,7 +75,7 @@ class Member:
         """Whether any rank votes yes. It returns only when all have voted, so it also serves as a barrier."""
         own = self._gpu.xp.asarray([vote], "uint64")
         total = self._gpu.xp.asarray([0], "uint64")
-        self._sum(own, total)
+        self._gpu.seconds(partial(self._sum, own, total))  # Waiting in a copy could hold up the heartbeat's calls.
         return bool(total.get()[0])
 
     def leave(self) -> None:
@@ -86,6 +89,14 @@ class Member:
         self._communicator.allReduce(own.data.ptr, total.data.ptr, own.size, nccl.NCCL_UINT64, nccl.NCCL_SUM, STREAM)
 
 
+def _send_heartbeats(bench: Bench, probe: Callable[[], None]) -> None:
+    """One hung GPU stops all the others. Those still answer while they wait, which tells them from it."""
+    while True:
+        probe()
+        bench.report(has_answered=True)
+        time.sleep(HEARTBEAT_S)
+
+
 @offered(None, "Integration", PARAMETERS)
 def mnubergemm(bench: Bench) -> None:
     """Exchanges checked data with other nodes, and then reduces over all. It runs under `dcgmi_py mndiag` only.
@@ -95,6 +106,7 @@ def mnubergemm(bench: Bench) -> None:
     team = bench.team
     if not team:
         raise CannotRun("team", "this test needs a lease: run `dcgmi_py mndiag`")
+    threading.Thread(target=_send_heartbeats, args=(bench, bench.gpu.probe()), daemon=True).start()
     member = Member(bench, team)
     for other in partners(team.node, len(team.sizes)):
         member.any_rank(False)
