@@ -73,6 +73,10 @@ def command_line(
     return words
 
 
+def _read_from(file: IO[bytes], offset: int) -> bytes:
+    return os.pread(file.fileno(), os.fstat(file.fileno()).st_size - offset, offset)
+
+
 class Heartbeats:
     """When each rank was last heard."""
 
@@ -83,7 +87,7 @@ class Heartbeats:
 
     def silent(self, nodes: int, seconds: float, now: float) -> list[int]:
         """Silence counts only while others are heard, so a stalled launcher puts the blame on no node."""
-        text = os.pread(self._errors.fileno(), 2**26, self._offset).rpartition(b"\n")[0]
+        text = _read_from(self._errors, self._offset).rpartition(b"\n")[0]
         self._offset += len(text)
         for node in re.findall(rf"{HEARTBEAT}(\d+)", text.decode(errors="replace")):
             self._heard = self._heard or dict.fromkeys(range(nodes), now)
@@ -111,7 +115,7 @@ def launch(command: Sequence[str], hosts: Sequence[HostEntry], lease_s: float) -
             while "reports" not in state:
                 has_ended = launcher.poll() is not None
                 elapsed = time.monotonic() - start
-                whole_lines = os.pread(output.fileno(), 2**26, offset).rpartition(b"\n")[0]
+                whole_lines = _read_from(output, offset).rpartition(b"\n")[0]
                 offset += len(whole_lines)
                 for line in whole_lines.decode(errors="replace").splitlines():
                     if line.startswith(MARK):

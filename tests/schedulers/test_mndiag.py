@@ -14,8 +14,10 @@ pytestmark = [*MARKS, needs("mpirun"), pytest.mark.skipif(not HAS_PMIX, reason="
 
 
 def test_srun_starts_a_rank_on_each_node_in_the_order_of_the_list(slurm_cluster, cluster, tmp_path):  # noqa: F811
-    slurm_cluster(nodes=3)
     names = ["n3", "n1", "n2"]
+    for name in names:
+        (tmp_path / name).mkdir()
+    slurm_cluster(nodes=3, TmpFS=tmp_path / "%n")  # PMIx makes a folder of the same name on each node.
     hosts = [engine.address.replace("127.0.0.1", name) for engine, name in zip(cluster, names, strict=True)]
     cluster[1].machine.set_value(0, "bad_link", 1)
     record = tmp_path / "record"

@@ -8,6 +8,9 @@ import subprocess
 import psutil
 import pytest
 
+from dcgmi_py.diagnostics.blame import blame
+from dcgmi_py.diagnostics.launch import command_line, parse_hosts
+from hostengine.worker.loads.collective import partners
 from tests.harness import command, needs, refused, run, until
 
 pytestmark = needs("mpirun")
@@ -103,6 +106,19 @@ def test_a_node_that_freezes_is_named(cluster, mndiag, spawn):
     ports = [engine.address.partition(":")[2] for engine in cluster]
     assert f"Error: localhost:{ports[2]} hung" in coordinator.communicate(timeout=90)[1]
     assert coordinator.returncode == 197
+
+
+def test_the_slow_one_of_1024_nodes_is_found_from_72_rounds():
+    hosts = parse_hosts(";".join(f"node{number}.cluster.example" for number in range(1024)))
+    assert max(map(len, command_line("srun", [], hosts, {"hosts": hosts}))) < 2**17  # Linux's limit for one word.
+    rounds = [list(partners(node, 1024)) for node in range(1024)]
+    nodes = []
+    for node, others in enumerate(rounds):
+        assert all(other is None or rounds[other][turn] == node for turn, other in enumerate(others))
+        figures = {f"node_{other}_gb_per_s": 9 if 700 in (node, other) else 40 for other in set(others) - {None}}
+        nodes.append([{"gpu": 0, "figures": figures}])
+    settings = {"slower_than_siblings_pcnt": 30, "min_bandwidth": 0, "min_all_reduce_bandwidth": 0}
+    assert [node for node, found in enumerate(blame(nodes, ["node"] * 1024, settings)) if found] == [700]
 
 
 def test_a_node_that_cannot_be_reserved_frees_the_others(cluster, mndiag):

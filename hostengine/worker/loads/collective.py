@@ -9,6 +9,7 @@ from hostengine.worker.catalogue import DAY_S, Bench, Number, Parameter, Team, o
 from hostengine.worker.cuda import Array, CannotRun
 
 EXCHANGES = 5
+MAX_ROUNDS = 72  # Or the figures would grow with the square of the nodes.
 HEARTBEAT_S = 1
 PERIOD = 251  # Of the data. It is small, so that a sum over any number of GPUs is exact.
 STREAM = 0  # The default one, which the timer and the checks are on too.
@@ -21,8 +22,8 @@ PARAMETERS: dict[str, Parameter] = {
 
 
 def partners(node: int, nodes: int) -> Iterator[int | None]:
-    """The node's partner in each round, or None if it has none. Every two nodes meet once."""
-    for turn in range(nodes):
+    """The node's partner in each round, or None if it has none. Up to MAX_ROUNDS nodes, every two meet once."""
+    for turn in range(min(nodes, MAX_ROUNDS)):
         other = (turn - node) % nodes
         yield None if other == node else other
 
