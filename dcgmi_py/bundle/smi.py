@@ -1,0 +1,60 @@
+"""`nvidia-smi -q -x`, where it describes the engine's GPUs and may be run."""
+
+import os
+import socket
+import subprocess
+import tempfile
+from xml.etree import ElementTree
+
+from dcgmi_py import types
+from dcgmi_py.locations import API_PORT, is_loopback, split_address
+
+DEADLINE_S = 20
+
+
+class NoReport(Exception):
+    """Its argument says why."""
+
+
+def require_allowed(node: types.Node, driver: types.Driver | None, address: str | None) -> None:
+    if node["simulated"]:
+        raise NoReport("the engine's GPUs are simulated")
+    # A local port or socket may be forwarded to another machine.
+    if not _is_local(address) or node["hostname"] not in (socket.gethostname(), os.environ.get("NODE_NAME")):
+        raise NoReport("the engine is on another host: run `dcgmi_py bundle` there to include it")
+    if not driver or driver["state"] not in ("attached", "hung"):
+        raise NoReport("the driver is not attached, and nvidia-smi would load it or hold it open")
+
+
+def _is_local(address: str | None) -> bool:
+    if address is None or address.startswith("unix://"):
+        return True
+    host, _ = split_address(address.rpartition("://")[2].removesuffix("/"), API_PORT)
+    return not host or is_loopback(host) or host == socket.gethostname()
+
+
+def query(deadline_s: float = DEADLINE_S) -> ElementTree.Element:
+    """The report, with each process's name cut down to its program."""
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        try:
+            process = subprocess.Popen(
+                ["nvidia-smi", "-q", "-x"], stdin=subprocess.DEVNULL, stdout=output, stderr=errors
+            )
+            code = process.wait(deadline_s)
+        except OSError as error:
+            raise NoReport(f"cannot start nvidia-smi: {error.strerror}") from None
+        except subprocess.TimeoutExpired:
+            process.kill()  # It is not waited for: one that is stuck in the kernel outlives this.
+            raise NoReport(f"nvidia-smi did not answer within {deadline_s:g} s") from None
+        output.seek(0)
+        errors.seek(0)
+        text = output.read()
+        complaint = (errors.read() or text).decode(errors="replace").strip().partition("\n")[0]
+    try:
+        report = ElementTree.fromstring(text.decode(errors="replace"))
+    except ElementTree.ParseError:
+        said = "its XML is damaged" if complaint.startswith("<") else complaint[:200]
+        raise NoReport(f"nvidia-smi ended with {code}, and gave no report: {said}") from None
+    for name in report.iter("process_name"):  # A program that sets its own title shows its arguments here.
+        name.text = os.path.basename(next(iter((name.text or "").split()), ""))
+    return report
