@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 from dcgmi_py import types
 from dcgmi_py.locations import API_PORT, is_loopback, split_address
+from dcgmi_py.remote import is_remote
 
 DEADLINE_S = 20
 
@@ -29,6 +30,8 @@ def require_allowed(node: types.Node, driver: types.Driver | None, address: str 
 def _is_local(address: str | None) -> bool:
     if address is None or address.startswith("unix://"):
         return True
+    if is_remote(address):
+        return False
     host, _ = split_address(address.rpartition("://")[2].removesuffix("/"), API_PORT)
     return not host or is_loopback(host) or host == socket.gethostname()
 

@@ -105,6 +105,7 @@ def test_nvidia_smi_that_fails_or_hangs_gives_a_reason(nvidia_smi):
         ({"simulated": True}, "attached", None, "simulated"),
         ({"hostname": "elsewhere"}, "attached", "127.0.0.1:5555", "another host"),
         ({}, "attached", "https://elsewhere", "another host"),
+        ({}, "attached", "ssh://root@elsewhere", "another host"),
         ({}, "detached", None, "not attached"),
     ],
 )
