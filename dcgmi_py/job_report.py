@@ -8,7 +8,7 @@ from dcgmi_py.output import Row, print_table, reason_text
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from dcgmi_py.types import Figures, Job, JobGpu
+    from dcgmi_py.types import Figures, Job, JobFinding, JobGpu
 
 # Each has its label, and what its unit is divided by.
 GAUGES = {
@@ -53,6 +53,25 @@ def print_report(job: Job, is_per_gpu: bool, pid: int | None = None) -> None:
             "Overall Health": _health(figures),
         }
         print_table((heading, ""), [[(f"-----  {name}  -----", []), *rows] for name, rows in sections.items()])
+    if pid is None and "findings" in job:  # An older engine has none.
+        _print_findings(job)
+
+
+def _print_findings(job: Job) -> None:
+    print("Findings:" if job["findings"] else "Findings: none")
+    for finding in job["findings"]:
+        print(f"  {finding_text(finding)}")
+    for kind, reason in job["not_judged"].items():
+        print(f"  Not judged: {kind} ({reason.replace('_', ' ')})")
+
+
+def finding_text(finding: JobFinding) -> str:
+    subject = (finding["uuid"] or "the node") if finding["gpu"] is None else f"GPU {finding['gpu']}"
+    start = time.ctime(finding["start"])
+    if finding["kind"] == "fault":
+        return f"Fault on {subject} at {start}: {finding['message']}"
+    span = f"since {start}" if finding["end"] is None else f"for {finding['end'] - finding['start']:.0f} s from {start}"
+    return f"{finding['kind'].title()} {span}: {subject} {finding['message']}"
 
 
 def _name(gpu: JobGpu) -> str:

@@ -615,10 +615,26 @@ class JobEntry(TypedDict):
     uuids: list[str]
 
 
+class JobFinding(TypedDict):
+    """`kind` is `stall`, `straggler`, `idle` or `fault`. `end` is null while it lasts, and `uuid` if it is no GPU's."""
+
+    kind: str
+    gpu: int | None
+    uuid: str | None
+    start: float
+    end: float | None
+    cause: str
+    message: str
+
+
 class Job(JobEntry):
+    """`not_judged` has the reason for each kind of finding that could not be looked for."""
+
     duration_s: float
     summary: Figures
     gpus: list[JobGpu]
+    findings: list[JobFinding]
+    not_judged: dict[str, str]
 
 
 class Process(Tenant):

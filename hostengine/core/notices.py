@@ -27,6 +27,8 @@ WARNING_KINDS = frozenset(
         "gpu_take_back_failed",
         "gpu_unbind_failed",
         "health_incident",
+        "job_stall",
+        "job_straggler",
         "kernel_error",
         "kernel_fault",
         "kernel_fault_repeated",

@@ -9,6 +9,7 @@ from hostengine.core import problems
 from hostengine.core.description import Description
 from hostengine.core.entity import NVML_KINDS, Entity
 from hostengine.core.fields import Missing
+from hostengine.core.inventory import Gpu
 from hostengine.core.node import Node
 from hostengine.core.records import LINKS
 from hostengine.export.findings import findings
@@ -192,6 +193,25 @@ def profiling_paused(scrape: Scrape) -> int:
 @METRICS.add("Jobs whose statistics are being recorded.")
 def jobs_running(scrape: Scrape) -> int:
     return sum(job.end is None for job in scrape.modules.jobs.all)
+
+
+@METRICS.add("1 while the GPU is busy for a job that makes no progress.", *GPU)
+def job_stall(scrape: Scrape) -> Rows:
+    """There is no series at other times."""
+    return ((*of_gpu(gpu), 1) for gpu, _ in _job_warnings(scrape, "stall"))
+
+
+@METRICS.add("1 while the GPU is slower than the others of its job.", *GPU, "cause")
+def job_straggler(scrape: Scrape) -> Rows:
+    """There is no series at other times, nor if a setting is the cause."""
+    return ((*of_gpu(gpu), cause, 1) for gpu, cause in _job_warnings(scrape, "straggler"))
+
+
+def _job_warnings(scrape: Scrape, kind: str) -> Iterable[tuple[Gpu, str]]:
+    warnings = scrape.modules.jobs.progress.warnings
+    for gpu in scrape.node.inventory.attached:
+        if found := warnings.get((kind, gpu.uuid or "")):
+            yield gpu, found.cause
 
 
 @METRICS.add("Values that a drill replaces.")

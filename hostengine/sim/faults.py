@@ -15,6 +15,8 @@ TRANSIENT = {
     "link_error_ratio": "N if NVLink 0 has Blackwell's bit error ratios at 3e-N",
     "unknown_errors": "1 if temperature, utilisation, ECC and clocks give an unknown error, while power still reads",
     "idle": "1 if the GPU has no load, whoever holds it",
+    "stalled": "1 if a kernel only waits, as in a hung collective",
+    "hot_clock": "the per cent of its clock that heat leaves a fully loaded GPU: 100 is the load alone",
     "memory_leaked_mib": "memory that is in use with no process",
 }
 PERSISTENT = {

@@ -278,6 +278,8 @@ class Machine:
             if fault == "ecc_storm":
                 card.faults["sbe"] = card.corrected_errors
                 card.storm_at = time.monotonic()
+            if fault == "stalled":
+                card.stalled_at = time.monotonic()
             card.faults[fault] = value
             if fault == "out_of_reach" and card.minor is not None:
                 self._place_node(card)

@@ -26,10 +26,13 @@ class ModelledGpu(SimulatedGpu):
         self._speed = 2 * math.pi / (45 + 7 * card.slot)
         self._share = 0 if self.fault("idle") else min(1, (self.fault("slow_gpu") or 100) / 100)
         self.load = MEAN_LOAD + SWING * math.sin(self._speed * self.uptime_s + card.slot)
-        if card.heavy_pid and card.heavy_pid in self.pids:
+        if self.fault("hot_clock") or (card.heavy_pid and card.heavy_pid in self.pids):
             self.load = 1
         self.load *= self._share
         self.busy_s = self._busy_until(self.uptime_s)
+        if self.fault("stalled"):
+            self.load = 0
+            self.busy_s = self._busy_until(max(0, card.stalled_at - world.loaded_at))
 
     def has(self, feature: str) -> bool:
         return feature in self.model.features
@@ -71,7 +74,9 @@ class ModelledGpu(SimulatedGpu):
     def clock_events(self) -> int:
         if self.has("brief_slowdowns") and self.uptime_s % SLOWDOWN_EVERY_S > SLOWDOWN_EVERY_S - SLOWDOWN_S:
             return SOFTWARE_THERMAL
-        if self.load < 0.1:
+        if 0 < self.fault("hot_clock") < 100:
+            return SOFTWARE_THERMAL
+        if self.load < 0.1 and not self.fault("stalled"):
             return IDLE
         return POWER_CAP if self.load > 0.93 else 0
 

@@ -36,6 +36,7 @@ class SimulatedCard:
     pids: list[int] = field(default_factory=list)
     heavy_pid: int | None = None  # It loads the card fully for as long as it lives.
     storm_at: float = 0  # Monotonic: since when `ecc_storm` has had its rate.
+    stalled_at: float = 0  # Monotonic: when the fault `stalled` was last set.
     energy: tuple[float, float] = (0, 0)  # The uptime at the machine's last change, and the millijoules until then.
     persistence: bool | None = None  # Set for this card alone, until it is bound anew.
     fixed_address: str | None = None

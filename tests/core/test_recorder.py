@@ -32,7 +32,7 @@ class JobBench(Bench):
         if after_s:
             self.run(after_s)
         for gpu in self.gpus.values():
-            self.recorder.take(gpu.uuid, samples_of(self.node, gpu, self.now), None)
+            self.recorder.tallies[gpu.uuid].take(samples_of(self.node, gpu, self.now), None)
         return self
 
     def report(self):
@@ -59,7 +59,7 @@ def test_without_an_energy_counter_the_power_is_integrated_and_what_is_missing_i
 
 def test_a_gap_is_stated_and_nothing_in_it_is_counted():
     bench = JobBench().sample({ENERGY: 5_100_000})
-    bench.recorder.interrupt(uuid(0), "detached", bench.now)
+    bench.recorder.tallies[uuid(0)].interrupt("detached", bench.now)
     gpu = bench.sample({ENERGY: 9_000_000}, after_s=3).report()["gpus"][0]
     assert (gpu["figures"]["energy_j"], gpu["gap_s"], gpu["gaps"][0]["reason"]) == (100, 3, "detached")
     assert [gap["reason"] for gap in bench.run(6).report()["gpus"][0]["gaps"]] == ["detached", "no_samples"]
@@ -68,7 +68,7 @@ def test_a_gap_is_stated_and_nothing_in_it_is_counted():
 def test_a_long_job_takes_no_more_room_than_a_short_one():
     bench, sizes = JobBench(), []
     for step in range(1000):
-        bench.recorder.interrupt(uuid(0), "lost", bench.now)
+        bench.recorder.tallies[uuid(0)].interrupt("lost", bench.now)
         bench.recorder.count_xid(uuid(0), 13, bench.now)
         bench.sample({PROCESSES.id: (NvmlProcess(step, 2**20, 50, 5),)}, after_s=0.25)
         sizes.append(len(TypeAdapter(Job).dump_json(bench.recorder.snapshot())) if step in (100, 999) else 0)

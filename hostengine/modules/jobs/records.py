@@ -15,13 +15,15 @@ from hostengine.core.fields import Missing
 from hostengine.core.inventory import Gpu
 from hostengine.core.module import Module
 from hostengine.core.node import Node
+from hostengine.core.notices import Notice
 from hostengine.core.plan import LiveWatch
 from hostengine.core.records import PROCESSES
 from hostengine.core.tenant import Allocation, Tenant
 from hostengine.core.xids import Raised
 from hostengine.engine import Engine
 from hostengine.modules.jobs import retention
-from hostengine.modules.jobs.recorder import INSTANT_FIELDS, RECORDED, Recorder, samples_of
+from hostengine.modules.jobs.progress import Progress
+from hostengine.modules.jobs.recorder import INSTANT_FIELDS, RECORDED, Recorder, samples_of, settle
 from hostengine.modules.jobs.stored import (
     JOBS,
     PROCESS_INTERVALS_S,
@@ -32,11 +34,13 @@ from hostengine.modules.jobs.stored import (
     job_key,
     process_key,
 )
+from hostengine.modules.jobs.tally import Tally
 from hostengine.modules.jobs.timeline import clock_offset, on_this_clock
 
 INTERVAL_S = 1
 STORE_S = 30  # What a crash can lose. It shows as a gap.
 READ_S = 2  # The deadline of the readings at a job's start and end.
+SPARE_TALLIES = 4  # A new job has its own. Sharing it costs work for every job, so that waits until there are more.
 
 
 class ProcessWatch(NamedTuple):
@@ -52,12 +56,16 @@ class Jobs(Module):
         self._process_watches: dict[Gpu, ProcessWatch] = {}
         self._last_taken: dict[Gpu, object] = {}
         self._recorders: dict[str, Recorder] = {}
+        self._jobs: list[Recorder] = []  # Those that are no process's.
+        self._tallies: dict[str, set[Tally]] = {}  # Of those, by UUID.
+        self.progress = Progress(self._node)
         now = time.monotonic()
         self._store_at = now + STORE_S
         for key, job in self._stored.items():
             if job.is_running:
                 recorder = Recorder(self._node, on_this_clock(self._node, job, now), INTERVAL_S, now)
-                recorder.interruptions = dict.fromkeys(job.gpus, "engine_stopped")
+                for tally in recorder.tallies.values():
+                    tally.interrupt("engine_stopped", now)
                 self._recorders[key] = recorder
         self._store()  # After a reboot their clocks are new.
 
@@ -144,9 +152,9 @@ class Jobs(Module):
         node = self._node
         self._last_taken = {}
         self._update_job_recorders()
-        uuids = {uuid for recorder in self._recorders.values() if not recorder.job.is_process for uuid in recorder.gpus}
-        entities = tuple(gpu.entity for gpu in node.inventory.attached if gpu.uuid in uuids)
-        yield LiveWatch(RECORDED, INTERVAL_S, entities=entities)
+        gpus = [gpu for gpu in node.inventory.attached if gpu.uuid in self._tallies]
+        yield LiveWatch(RECORDED, INTERVAL_S, entities=tuple(gpu.entity for gpu in gpus))
+        yield from self.progress.required_watches(gpus, INTERVAL_S)
 
         stored = node.definitions.rows(PROCESS_WATCHES)
         watches = [ProcessWatch(group, sampling.interval_s) for group, sampling in stored.items()]
@@ -164,6 +172,17 @@ class Jobs(Module):
             recorder.count_xid(uuid, sighting.code, sighting.time + recorder.clock_offset, raised.times)
             if sighting.meaning.is_incident:  # A crash of the node may well follow.
                 self._store_at = min(self._store_at, now + 1)
+
+    def on_event(self, notice: Notice, now: float) -> None:
+        if notice.kind != "health_incident" or notice.data["injected"]:
+            return
+        if notice.uuid is None and notice.data["severity"] != "failure":  # It may have nothing to do with a job.
+            return
+        incident = str(notice.data["incident"])
+        cause = incident.partition(":")[2] if notice.uuid else incident
+        for recorder in self._jobs:
+            if notice.uuid is None or notice.uuid in recorder.gpus:
+                recorder.judge.add_fault(notice.uuid, cause, notice.message, now + recorder.clock_offset)
 
     def jobs_on(self, gpu: Entity) -> list[str]:
         uuid = self._node.describe(gpu).uuid or ""
@@ -188,10 +207,12 @@ class Jobs(Module):
             for uuid, gpu in attached.items():
                 if uuid:
                     self._take_samples(gpu, uuid, now)
-        for recorder in self._recorders.values():
-            for uuid in recorder.gpus.keys() - attached.keys():
-                if recorder.is_running_on(uuid) and self._is_known_to_be_detached(uuid):
-                    recorder.interrupt(uuid, State.DETACHED, now)
+        recorded = {uuid for recorder in self._processes() for uuid in recorder.gpus} | self._tallies.keys()
+        for uuid in recorded - attached.keys():
+            if self._is_known_to_be_detached(uuid):
+                for tally in self._tallies_on(uuid):
+                    tally.interrupt(State.DETACHED, now)
+        self.progress.evaluate({uuid: attached[uuid] for uuid in self._tallies if uuid in attached}, self._jobs, now)
         self._end_processes()
         if now >= self._store_at:
             self._store_at = now + STORE_S
@@ -201,6 +222,9 @@ class Jobs(Module):
         self._store()
 
     def _store(self) -> None:
+        for uuid in {uuid for recorder in self._recorders.values() for uuid in recorder.gpus}:
+            settle(self._recorders.values(), uuid)
+        self._index_jobs()
         snapshots = [recorder.snapshot() for recorder in self._recorders.values()]
         self._recorders = {key: recorder for key, recorder in self._recorders.items() if recorder.job.is_running}
         if snapshots:
@@ -215,6 +239,30 @@ class Jobs(Module):
             if job.is_running and not job.is_process and key not in self._recorders:
                 since = job.start - clock_offset(self._node, job)
                 self._recorders[key] = Recorder(self._node, job, INTERVAL_S, since)
+        self._index_jobs()
+        self.progress.update_warnings(self._jobs)
+
+    def _index_jobs(self) -> None:
+        self._jobs = [recorder for recorder in self._recorders.values() if not recorder.job.is_process]
+        self._tallies = {}
+        for recorder in self._jobs:
+            for uuid, tally in recorder.tallies.items():
+                self._tallies.setdefault(uuid, set()).add(tally)
+
+    def _processes(self) -> list[Recorder]:
+        if len(self._recorders) == len(self._jobs):
+            return []
+        return [recorder for recorder in self._recorders.values() if recorder.job.is_process]
+
+    def _tallies_on(self, uuid: str) -> list[Tally]:
+        of_processes = (recorder.tallies[uuid] for recorder in self._processes() if recorder.is_running_on(uuid))
+        return [*self._tallies.get(uuid, ()), *of_processes]
+
+    def _share_tallies(self, uuid: str) -> None:
+        tallies = self._tallies.get(uuid, set())
+        if len(tallies) > SPARE_TALLIES and len(tallies) - len({each.position for each in tallies}) >= SPARE_TALLIES:
+            settle(self._jobs, uuid)
+            self._tallies[uuid] = {recorder.tallies[uuid] for recorder in self._jobs if uuid in recorder.tallies}
 
     def _is_known_to_be_detached(self, uuid: str) -> bool:
         """Of a GPU that is not attached. Just after the start, it may only not have been found yet."""
@@ -229,10 +277,11 @@ class Jobs(Module):
         if (samples, health) == self._last_taken.get(gpu):
             return
         self._last_taken[gpu] = (samples, health)
-        for recorder in self._running_on(uuid):
-            recorder.take(uuid, samples, health)
+        for tally in self._tallies_on(uuid):
+            tally.take(samples, health)
             if gpu.state is not State.OK:
-                recorder.interrupt(uuid, gpu.state, now)
+                tally.interrupt(gpu.state, now)
+        self._share_tallies(uuid)
 
     def _running_on(self, uuid: str) -> list[Recorder]:
         return [recorder for recorder in self._recorders.values() if recorder.is_running_on(uuid)]
@@ -243,8 +292,8 @@ class Jobs(Module):
         if isinstance(found, Missing):
             return
         pids = [process.pid for process in found]
-        for recorder in self._running_on(uuid):
-            if recorder.job.is_process and recorder.job.pid not in pids:
+        for recorder in self._processes():
+            if recorder.is_running_on(uuid) and recorder.job.pid not in pids:
                 recorder.left_gpus.add(uuid)
         sampled_at = node.sampled_at(gpu.entity, PROCESSES.id)
         for pid in pids:
@@ -273,12 +322,13 @@ class Jobs(Module):
         # A process outlasts a requested detach. It cannot outlast an unbind, which waits for it to end.
         outlasts_detach = node.definitions.is_driver_detached or not node.supervisor.is_settled
         attached = {gpu.uuid for gpu in node.inventory.attached}
-        for recorder in self._recorders.values():
-            if not recorder.job.is_process or not recorder.job.is_running:
+        for recorder in self._processes():
+            if not recorder.job.is_running:
                 continue
             remaining = recorder.gpus.keys() - recorder.left_gpus
             if not any(outlasts_detach or uuid in attached for uuid in remaining):
-                end = max((stats.seen_until for stats in recorder.gpus.values()), default=recorder.job.start)
+                seen = recorder.snapshot().gpus.values()
+                end = max((stats.seen_until for stats in seen), default=recorder.job.start)
                 recorder.job = replace(recorder.job, end=end)
 
     def _find(self, key: str, complaint: str) -> Job:

@@ -9,10 +9,13 @@ from hostengine.core.fields import Missing
 from hostengine.core.node import Node
 from hostengine.core.records import PROCESSES
 from hostengine.modules.jobs.figures import ENERGY, ERRORS, GAUGES, THROTTLES
-from hostengine.modules.jobs.stored import CounterStats, GaugeStats, GpuStats, Job, ProcessStats
+from hostengine.modules.jobs.judge import FAULT, IDLE, JUDGED
+from hostengine.modules.jobs.stored import CounterStats, Finding, GaugeStats, GpuStats, Job, ProcessStats
 from hostengine.modules.jobs.timeline import clock_offset
 
 POWER = GAUGES["power_w"]
+BUSY = GAUGES["sm_percent"]
+UNUSED_S = 60  # In a shorter job, the samples may have missed all of its work.
 
 
 def entry(job: Job) -> types.JobEntry:
@@ -26,6 +29,35 @@ def report(node: Node, job: Job, now: float, with_processes: bool) -> types.Job:
         duration_s=max(0, end - job.start),
         summary=_FigureMaker(list(job.gpus.values())).figures(),
         gpus=[_gpu(node, uuid, stats, with_processes) for uuid, stats in job.gpus.items()],
+        findings=[_finding(node, job, each) for each in sorted(_findings(job), key=lambda each: each.start)],
+        not_judged=dict.fromkeys(JUDGED, "not_recorded") if job.not_judged is None else dict(job.not_judged),
+    )
+
+
+def _findings(job: Job) -> list[Finding]:
+    """Those that were recorded, and those that follow from the figures."""
+    found = list(job.findings)
+    for uuid, stats in job.gpus.items():
+        for time, code in stats.first_xids:
+            if not any((each.uuid, each.cause) == (uuid, f"xid_{code}") for each in found):
+                found.append(Finding(FAULT, uuid, time, time, f"xid_{code}", f"XID {code}"))
+        busy = stats.gauges.get(BUSY)
+        if job.end is not None and busy and busy.high == 0 and busy.seconds >= UNUSED_S and not stats.gap_s:
+            found = [each for each in found if (each.kind, each.uuid) != (IDLE, uuid)]
+            found.append(Finding(IDLE, uuid, job.start, job.end, "never_used", "ran no kernel in the whole job"))
+    return found
+
+
+def _finding(node: Node, job: Job, finding: Finding) -> types.JobFinding:
+    gpu = node.inventory.with_uuid(finding.uuid) if finding.uuid else None
+    return types.JobFinding(
+        kind=finding.kind,
+        gpu=gpu.id if gpu else None,
+        uuid=finding.uuid,
+        start=finding.start,
+        end=job.end if finding.end is None else finding.end,
+        cause=finding.cause,
+        message=finding.message,
     )
 
 

@@ -61,6 +61,16 @@ class GpuStats:
 
 
 @dataclass(frozen=True)
+class Finding:
+    kind: str
+    uuid: str | None  # None for a fault outside the GPUs.
+    start: float
+    end: float | None
+    cause: str
+    message: str
+
+
+@dataclass(frozen=True)
 class Job:
     name: str
     group: int
@@ -72,6 +82,8 @@ class Job:
     user: int | None = None  # The uid that it runs for. If it is set, no other user may read its report.
     clock: tuple[str, float] | None = None  # A boot, and what turns its monotonic seconds into this job's times.
     boot_id: str | None = None  # Of its start. The record outlasts a reboot, and the job does not.
+    findings: tuple[Finding, ...] = ()
+    not_judged: Mapping[str, str] | None = None  # Why, by the kind of finding. None if nothing looked for any.
 
     @property
     def key(self) -> str:

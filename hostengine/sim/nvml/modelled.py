@@ -23,7 +23,8 @@ def _max_clock(gpu: ModelledGpu, kind: int) -> int:
 def _clock(gpu: ModelledGpu, kind: int) -> int:
     if kind >= nvml.NVML_CLOCK_MEM:  # Only the graphics and SM clocks follow the load.
         return _max_clock(gpu, kind)
-    return gpu.between(345, gpu.card.settings.get("locked_mhz") or gpu.model.sm_mhz)
+    top_mhz = (gpu.card.settings.get("locked_mhz") or gpu.model.sm_mhz) * min(100, gpu.fault("hot_clock") or 100) // 100
+    return top_mhz if gpu.fault("stalled") else gpu.between(345, top_mhz)
 
 
 def _threshold(gpu: ModelledGpu, kind: int) -> Answer:
@@ -73,7 +74,8 @@ def _processes(gpu: ModelledGpu) -> Answer:
 
 
 def _utilization(gpu: ModelledGpu) -> Answer:
-    return {"gpu": gpu.between(0, 100), "memory": gpu.between(0, 60)} if gpu.card.mig is None else None
+    busy = 100 if gpu.fault("stalled") else gpu.between(0, 100)
+    return {"gpu": busy, "memory": gpu.between(0, 60)} if gpu.card.mig is None else None
 
 
 def path(gpu: ModelledGpu, peer: ModelledGpu) -> int:
