@@ -58,6 +58,7 @@ class Jobs(Module):
         self._recorders: dict[str, Recorder] = {}
         self._jobs: list[Recorder] = []  # Those that are no process's.
         self._tallies: dict[str, set[Tally]] = {}  # Of those, by UUID.
+        self._allocations: dict[str, list[Allocation]] = {}
         self.progress = Progress(self._node)
         now = time.monotonic()
         self._store_at = now + STORE_S
@@ -194,11 +195,7 @@ class Jobs(Module):
             return []
         if any(instance.parent == entity for instance in self._node.registry.instances):  # A record names no instance.
             return []
-        running = (recorder.job for recorder in self._running_on(self._node.describe(entity).uuid or ""))
-        alive = (job for job in running if job.boot_id == self._node.boot_id)
-        return [
-            Allocation(Tenant(job.user, job=job.name)) for job in alive if job.user is not None and job.owner is None
-        ]
+        return list(self._allocations.get(self._node.describe(entity).uuid or "", ()))
 
     def evaluate(self, now: float) -> None:
         node = self._node
@@ -245,9 +242,14 @@ class Jobs(Module):
     def _index_jobs(self) -> None:
         self._jobs = [recorder for recorder in self._recorders.values() if not recorder.job.is_process]
         self._tallies = {}
+        self._allocations = {}
         for recorder in self._jobs:
             for uuid, tally in recorder.tallies.items():
                 self._tallies.setdefault(uuid, set()).add(tally)
+            job = recorder.job
+            if job.boot_id == self._node.boot_id and job.user is not None and job.owner is None:
+                for uuid in job.gpus:
+                    self._allocations.setdefault(uuid, []).append(Allocation(Tenant(job.user, job=job.name)))
 
     def _processes(self) -> list[Recorder]:
         if len(self._recorders) == len(self._jobs):
