@@ -60,9 +60,12 @@ def print_recording(recording: Recording, before_s: int) -> None:
     _print_fields(recording, before_s)
     print("\nKernel log")
     lines = [each for each in recording["kernel_lines"] if each["time"] >= fault - before_s]
-    for line in lines:
+    shown = [each for each in lines if each["line"] != "(hidden)"]
+    for line in shown:
         print(f"{_offset(line['time'] - fault)}  {line['line']}")
-    if not lines:
+    if len(shown) < len(lines):
+        print(f"  {len(lines) - len(shown)} hidden: lines that may name a program need the token")
+    elif not lines:
         print("  No line was recorded in this time.")
     _print_processes(recording, before_s)
 

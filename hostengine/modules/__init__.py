@@ -28,6 +28,7 @@ from hostengine.modules.devices.resets import Resets
 from hostengine.modules.diagnostics import REPORTS, DiagnosticRequest, Diagnostics
 from hostengine.modules.expiry import DEADLINES, Expiry
 from hostengine.modules.health import Health
+from hostengine.modules.health.incidents import is_gap
 from hostengine.modules.jobs import Jobs
 from hostengine.modules.latch import Latch
 from hostengine.modules.maintenance import MAINTENANCES, Maintenances, Peers
@@ -137,6 +138,7 @@ class Modules:
             lambda name: next(
                 (each for each in self.health.incidents.values() if self.health.id_of(each) == name), None
             ),
+            is_gap,
             lambda number: self._node.definitions.rows(REPORTS).get(number),
             partial(_slots_in_repair, self._node),
         )

@@ -17,6 +17,7 @@ from hostengine.services.rights import may_see_names
 from hostengine.services.service import Service
 
 HIDDEN = "(hidden)"
+NO_PROCESS = ", pid='<unknown>', "  # Before `name=`, where no program can put it.
 REST = 2  # A read keeps its place this many times as long as it took.
 
 
@@ -74,10 +75,16 @@ class RecordingService(Service):
         return may_see_names(caller, uid, self._modules.tenants.settings)
 
     def _lines_for(self, caller: Caller, lines: Iterable[Line]) -> Iterator[types.KernelLine]:
-        """A program chooses its own name, so nothing tells where that ends, and the rest of the line goes with it."""
         for each in lines:
-            text = each["line"]
-            if not self._may_see(caller, each["uid"]):
-                before, mark, _ = text.partition("name=")
-                text = HIDDEN if not each["is_known"] else f"{before}{mark}{HIDDEN}" if mark else text
+            text = each["line"] if self._may_see(caller, each["uid"]) else _without_names(each)
             yield types.KernelLine(time=each["time"], line=text)
+
+
+def _without_names(line: Line) -> str:
+    """A program chooses its own name, so nothing tells where that ends, and the rest of the line goes with it."""
+    if not line["is_known"]:
+        return HIDDEN
+    before, mark, after = line["line"].partition("name=")
+    if not mark or (before.endswith(NO_PROCESS) and after.startswith("<unknown>") and mark not in after):
+        return line["line"]
+    return f"{before}{mark}{HIDDEN}"

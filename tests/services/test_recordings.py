@@ -44,6 +44,8 @@ async def test_one_fault_is_one_recording_that_outlasts_a_kill_and_hides_names(s
     await run(site)
     assert not [each for each in await listed(site) if each["uuid"]]
     card = site.machine.address_of(1)[:-2]
+    nobodys = f"NVRM: Xid (PCI:{card}): 13, pid='<unknown>', name=<unknown>, Graphics Exception"
+    site.machine.log(nobodys)
     site.machine.log("NVRM: API mismatch: the client 'train' has another version")
     site.machine.log(f"NVRM: Xid (PCI:{card}): 48, pid={os.getppid()}, name=a, train, An uncorrectable error")
     number = await recorded(site, "1:xid_48")
@@ -79,6 +81,7 @@ async def test_one_fault_is_one_recording_that_outlasts_a_kill_and_hides_names(s
         hidden = await service.get_recording(caller, number)
         assert "train" not in json.dumps(hidden)
         assert hidden["hidden_processes"]
+        assert nobodys in [each["line"] for each in hidden["kernel_lines"]]
         assert "): 48, pid=" in hidden["kernel_lines"][-1]["line"]
     with refused(Code.UNKNOWN_RECORDING):
         await service.get_recording(site.admin, number + 100)

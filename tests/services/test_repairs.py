@@ -85,6 +85,8 @@ async def test_a_node_is_drained_left_to_its_job_reset_tested_and_returned(site)
     assert site.scheduler.changes == ["drain", "resume"]
     assert await power_limit(site) == 200
     await site.until(lambda: site.scheduler.published == [] and "repair_done" in site.scheduler.announced)
+    card = await site.services.recordings.get_card(site.admin, "1")
+    assert (card["counts"]["repair"], card["counts"]["diagnostic"]) == ({"done": 1}, {"passed": 1})
 
 
 @pytest.mark.parametrize(("xid", "remedy"), [(NEEDS_RESET, "reset"), (NEEDS_REBOOT, "reboot")])

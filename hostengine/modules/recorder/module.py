@@ -29,6 +29,7 @@ class Peers(NamedTuple):
     on: Callable[[Entity, float], Sequence[Occupant] | Missing]
     state_of: Callable[[Entity], object]
     incident: Callable[[object], Incident | None]  # By its id.
+    is_gap: Callable[[Incident], bool]  # It only says that something could not be judged.
     diagnostic: Callable[[int], types.Diagnostic | None]
     slots_in_repair: Callable[[int], Iterable[str]]
 
@@ -154,7 +155,8 @@ class Recorder(Module):
             action=found.action,
         )
         track = self._tracks.get(bus_id or "")
-        self._record(track or entity, incident, found.rule, key, notice, now)
+        fault = None if found.is_injected or self._peers.is_gap(found) else found.rule
+        self._record(track or entity, incident, fault, key, notice, now)
 
     def _on_lost(self, notice: Notice, now: float) -> None:
         """Also where nothing watches its health."""
@@ -177,11 +179,12 @@ class Recorder(Module):
         self,
         subject: Track | Entity | None,
         incident: types.RecordedIncident,
-        rule: str,
+        fault: str | None,
         key: str,
         notice: Notice,
         now: float,
     ) -> None:
+        """`fault` is the name under which it counts against the card, if it does."""
         archive = self.archive
         is_drill = bool(notice.data.get("injected"))
         track = subject if isinstance(subject, Track) else None
@@ -194,8 +197,8 @@ class Recorder(Module):
         is_new = recording.add(incident, key, now)
         if track:
             track.add_passing(notice.tenants, now)
-            if is_new and not is_drill:
-                self._note(track.uuid, "fault", rule, incident["message"], recording.entry["id"])
+            if is_new and fault:
+                self._note(track.uuid, "fault", fault, incident["message"], recording.entry["id"])
         self._put(recording, now)
 
     def _on_diagnostic(self, number: int) -> None:
