@@ -16,6 +16,7 @@ from hostengine.api import (
     jobs,
     maintenances,
     node,
+    page,
     policy,
     profiling,
     recordings,
@@ -69,5 +70,6 @@ def create_app(services: Services, token: str, simulated: bool = False) -> ASGIA
     app.openapi = lambda: errors.with_codes(sse.correct(FastAPI.openapi(app)))  # type: ignore[method-assign]
     for router in ROUTERS:
         app.include_router(router)
+    app.include_router(page.router)  # Files, and no operations: like the OpenAPI document, they are open to all.
     errors.add_handlers(app)
     return Guard(TakeTurns(app, services), token, ROUTES)

@@ -81,7 +81,7 @@ class Guard:
         operation = self._operation_of(scope)
         if operation and is_allowed(caller, operation):
             return
-        if not operation and not is_change(scope):  # The OpenAPI document, or a 404.
+        if not operation and not is_change(scope):  # The page, the OpenAPI document, or a 404.
             return
         problem = "this needs the header `Authorization: Bearer TOKEN`"
         if caller.token is TokenCheck.WRONG:
