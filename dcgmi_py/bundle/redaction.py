@@ -24,15 +24,14 @@ IN_SENTENCES = [
     for kind, pattern in (
         ("program", r"\bname=(?!<unknown>)(.+?)(?=, |,?$)"),
         ("program", r"\b[Cc]omm[:=] ?\"?([^\s\"]+)"),
-        ("program", r"\b[Pp]rocess \d+ \(([^)]+)\)"),
-        ("program", r"(?<!\S)([^\s\[]+)\[\d+\]"),
         ("program", r"(?:held by|\),) ([^,()]+) \(process \d+, "),
         ("user", r"\(process \d+, ([^)]+)\)"),
         ("user", r"\b(?:user|uid)[ =](\d+)"),
         ("job", r"\b[Jj]ob (\d[\w+]*)"),
         ("job", r"\b[Jj]ob '([^']+)'"),
         ("pod", r"(?<=\s)([a-z0-9-]*[a-z][a-z0-9-]*/[a-z0-9.-]*[a-z0-9])(?=[\s,:;)]|\.?$)"),  # NAMESPACE/NAME
-        ("host", r"\bmndiag on (\S+)"),
+        ("program", r"\bclient '([^']+)'"),
+        ("host", r"\b(?:mndiag on|engine at) (\S*\w)"),
     )
 ]
 NUMBERED = re.compile(r"\b([Jj]ob '?|user |uid[ =]|\(process \d+, )(\d+)\b")

@@ -61,6 +61,8 @@ def test_a_drill_meets_no_criterion_and_an_open_incident_speaks_for_a_lost_card(
         ("waits for lab/llm-0, job 5", "waits for pod-1, job job-2"),
         ("held by vllm (process 9, someone)", "held by program-1 (process 9, user-1)"),
         ("CPU: 3 PID: 9 Comm: vllm Tainted: P", "CPU: 3 PID: 9 Comm: program-1 Tainted: P"),
+        ("API mismatch: the client 'vllm' (pid 9)", "API mismatch: the client 'program-1' (pid 9)"),
+        ("the engine at 10.1.2.3:5555 did not answer", "the engine at host-2 did not answer"),
         ("it copies 20 GB/s", "it copies 20 GB/s"),
     ],
 )
