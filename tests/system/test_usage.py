@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from dcgmi_py.commands.usage import _as_text, _moment
+from dcgmi_py.usage_report import _as_text, _moment
 from tests.harness import until
 
 
