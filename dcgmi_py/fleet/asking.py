@@ -21,6 +21,7 @@ Question = Callable[[Client], Row]
 # Directly, and through ssh or kubectl, where each host costs a process and a login.
 PARALLEL = (1024, 128)
 TIMEOUT_S = (5, 20)
+WHOLE_ANSWER = 4  # In timeouts. An answer takes several requests, and a busy node must not pass for a dead one.
 FILES_PER_HOST = 6
 
 
@@ -38,7 +39,7 @@ class Fleet:
         return any(client.simulated for client in self._clients.values())
 
     def ask(self, question: Question, hosts: Sequence[Host] | None = None, is_long: bool = False) -> list[Row]:
-        """The timeout is for a host's whole answer, or with `is_long` for each request."""
+        """Each request has the timeout. Unless `is_long`, the whole answer has a deadline too."""
         hosts = self.hosts if hosts is None else hosts
         waiting = deque(hosts)
         deadlines: dict[Host, float] = {}  # The earliest comes first.
@@ -53,7 +54,7 @@ class Fleet:
                 while waiting and len(deadlines) < self._parallel:
                     host = waiting.popleft()
                     threading.Thread(target=work, args=[host], daemon=True).start()
-                    deadlines[host] = math.inf if is_long else time.monotonic() + self._timeout_s
+                    deadlines[host] = math.inf if is_long else time.monotonic() + WHOLE_ANSWER * self._timeout_s
                 host, deadline = next(iter(deadlines.items()))
                 try:
                     host, row = answers.get(timeout=None if is_long else max(0, deadline - time.monotonic()))

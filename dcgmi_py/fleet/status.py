@@ -3,11 +3,10 @@
 from collections import Counter
 from typing import Any
 
-from dcgmi_py import Client, ClientError, Refused
+from dcgmi_py import Client, ClientError
 from dcgmi_py.fleet.rows import Row, show, show_errors, show_folded
 
 MODEL = "gpu.model"
-NVLINKS_S = 3  # Within the shortest default timeout.
 SHOWN = 5  # Incidents of a node.
 
 
@@ -20,12 +19,11 @@ def ask(client: Client) -> Row:
         found = client.expectation()
         facts |= facts_of(found["expect"])
         unread += found["unread"]
-    except Refused as refusal:
-        unread.append(f"firmware and links: {refusal}")
+    except ClientError as error:  # The verdict must not be lost with the rest.
+        unread.append(f"firmware and links: {error}")
     try:
-        client.set_timeout(NVLINKS_S)
         facts |= _nvlinks(client, unread)
-    except ClientError as error:  # This alone asks the driver, and the verdict must not be lost with it.
+    except ClientError as error:
         unread.append(f"NVLinks: {error}")
     facts.pop("gpu.driver_version", None)
     keys = ("entity", "rule", "severity", "message", "action")

@@ -29,9 +29,9 @@ async def get_nvlinks(services: TheServices, caller: TheCaller, gpu: str) -> typ
 
 
 @router.get("/nvlinks")
-async def count_nvlinks(services: TheServices, caller: TheCaller) -> list[types.NvLinkCount]:
+async def list_nvlink_counts(services: TheServices, caller: TheCaller) -> list[types.NvLinkCount]:
     """For each attached GPU. Under MIG, links may be down by design, so they are not counted."""
-    return await services.topology.count_nvlinks(caller)
+    return await services.topology.list_nvlink_counts(caller)
 
 
 @router.post("/selections", **NEEDS_TOKEN)

@@ -126,7 +126,7 @@ RIGHTS = {
     "list_topologies": READ,
     "get_peer_access": READ,
     "get_nvlinks": READ,
-    "count_nvlinks": READ,
+    "list_nvlink_counts": READ,
     "get_selection": READ,
     "get_profiling": READ,
     "get_gpu_profiling": READ,

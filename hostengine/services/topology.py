@@ -89,7 +89,7 @@ class TopologyService(Service):
     async def get_peer_access(self, caller: Caller) -> dict[int, dict[int, int]]:
         return await topology.peer_access(self._node, self._budgets.reader(caller))
 
-    async def count_nvlinks(self, caller: Caller) -> list[types.NvLinkCount]:
+    async def list_nvlink_counts(self, caller: Caller) -> list[types.NvLinkCount]:
         read = self._budgets.reader(caller)
         return [await topology.count_nvlinks(gpu, read) for gpu in list(self._node.inventory.attached)]
 

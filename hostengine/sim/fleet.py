@@ -83,6 +83,7 @@ def _await_gpus(engine: subprocess.Popen[bytes], port: int, folder: Path) -> Non
         with suppress(Unreachable):
             # An engine makes its machine once it has the port, so this is no answer of another fleet.
             if (folder / CURRENT).exists() and client.driver()["state"] == "attached":
+                client.node_health()  # An engine prepares its routes at their first use, which is slow when all do it.
                 return
         time.sleep(0.2)
     last_line = (folder / "engine.log").read_text().strip().rpartition("\n")[2]
