@@ -33,7 +33,7 @@ class DcgmConnection(asyncio.Protocol):
         self._caller = caller
         self._ended = ended
         self._loop = asyncio.get_running_loop()
-        self._session = Session(services, caller, self._send)
+        self._session = Session(services, caller, self._send, self._hold)
         self._received = bytearray()
         self._under_way: dict[asyncio.Task[None], int] = {}  # With the size of each.
         self._deadline: asyncio.TimerHandle | None = None
@@ -133,6 +133,13 @@ class DcgmConnection(asyncio.Protocol):
     def _finish(self, task: asyncio.Task[None]) -> None:
         del self._under_way[task]
         self._advance()
+
+    def _hold(self, size: int) -> None:
+        task = asyncio.current_task()
+        assert task
+        self._under_way[task] += size
+        if self._record_memory() > SMALL_BYTES:
+            self._memory.enforce()
 
     def _send(self, message: bytes) -> None:
         """A notification is sent in the midst of the engine's own work, so a drop for it has to wait."""

@@ -9,10 +9,13 @@ T = TypeVar("T")
 
 
 class Session:
-    def __init__(self, services: Services, caller: Caller, send: Callable[[bytes], None]) -> None:
+    def __init__(
+        self, services: Services, caller: Caller, send: Callable[[bytes], None], hold: Callable[[int], None]
+    ) -> None:
         self.services = services
         self.caller = caller
         self.send = send  # For notifications.
+        self.hold = hold  # Counts more bytes of a reply that takes many turns to make, until its command ends.
         self._states: dict[object, object] = {}
 
     def state(self, kind: Callable[[], T]) -> T:

@@ -288,6 +288,25 @@ def test_unread_notifications_count_against_that_memory(bench, monkeypatch):
     bench.run(scenario)
 
 
+def test_replies_that_are_being_made_count_against_that_memory(bench, monkeypatch):
+    monkeypatch.setattr(memory, "LIMIT_BYTES", 3 * MIB)
+
+    async def large(session, request):
+        session.hold(2 * MIB)
+        await bench.release.wait()
+
+    monkeypatch.setitem(COMMANDS, (0, SLOW), {version_word(BARE, 1): Command(large, BARE, 1, None, False)})
+
+    async def scenario():
+        hog, good = await bench.connect(), await bench.connect()
+        hog.send(message(SLOW) * 2)
+        await hog.closed()
+        bench.release.set()
+        assert [await good.ask(SLOW) for _ in range(3)] == [0, 0, 0]
+
+    bench.run(scenario)
+
+
 def test_a_full_port_drops_idle_http_connections_before_a_silent_dcgm_client(bench, monkeypatch):
     monkeypatch.setattr(listener, "CONNECTIONS", 4)
 

@@ -10,9 +10,11 @@ from hostengine import nv_hostengine
 from hostengine.dcgm.declaration import DcgmModule
 from hostengine.dcgm.layouts import version_word
 from hostengine.dcgm.status import Status
+from hostengine.dcgm.values import INT64_BLANK
 from hostengine.options import parse
 from tests.dcgm.client import CORE, DcgmClient
-from tests.harness import Engine, free_address, until
+from tests.dcgm.value_client import GPU, ValueClient
+from tests.harness import TEMP, Engine, free_address, until
 
 ATTACH = (CORE, 75, "dcgm_core_msg_attach_driver_v1", 1)
 DETACH = (CORE, 76, "dcgm_core_msg_detach_driver_v1", 1)
@@ -131,6 +133,10 @@ def test_a_client_stays_connected_through_a_detach_an_upgrade_and_a_hung_gpu(eng
         engine.machine.set_fault(1, "hang")
         until(lambda: gpus(reader) and engine.states()[1] != "ok")
         assert {0, 2} <= set(gpus(reader))
+        with ValueClient(engine.address) as client:
+            for is_live in (False, True):
+                (hung,) = client.latest([(GPU, 1)], [TEMP], is_live=is_live)
+                assert (hung.status, hung.value) == (Status.GPU_IS_LOST, INT64_BLANK)
         engine.machine.heal(1)
 
 

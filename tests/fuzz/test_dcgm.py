@@ -131,7 +131,7 @@ async def try_command(site, findings, key, command, peer, cases):
     random = Random(f"{SEED} {key} {command.struct} {peer} {cases}")
     while cases:
         caller = dcgm(**peer)
-        session = Session(site.services, caller, lambda notification: None)
+        session = Session(site.services, caller, lambda notification: None, lambda size: None)
         ids = await ids_for(site, caller, command)
         while cases and not caller.connection.is_closed:
             cases -= 1

@@ -33,6 +33,7 @@ DESCENDING = 2
 WATCHED = 1
 CLIENT_WATCHER = 0
 NVML_NOT_SUPPORTED = 3
+SAMPLE_BYTES = 160  # As Python's objects, and then also as an entry.
 
 Sample = tuple[int, Value | bytes]  # The time is in microseconds.
 
@@ -143,7 +144,9 @@ async def _oldest(session: Session, entity: str | None, asked: Struct, count: in
     samples: list[Sample] = []
     async with aclosing(_pages(session, entity, asked.fieldId, start_us, asked.endTs)) as pages:
         async for page in pages:
-            samples += page[: count - len(samples)]
+            wanted = page[: count - len(samples)]
+            session.hold(len(wanted) * SAMPLE_BYTES)
+            samples += wanted
             if len(samples) == count:
                 break
     if asked.endTs and len(samples) < count:
@@ -154,6 +157,7 @@ async def _oldest(session: Session, entity: str | None, asked: Struct, count: in
 async def _newest(session: Session, entity: str | None, asked: Struct, count: int) -> list[Sample]:
     samples: deque[Sample] = deque(maxlen=count)
     async for page in _pages(session, entity, asked.fieldId, asked.startTs, asked.endTs):
+        session.hold(min(len(page), count - len(samples)) * SAMPLE_BYTES)
         samples += page
     return list(reversed(samples))
 

@@ -67,7 +67,9 @@ async def latest_values(session: Session, request: Request) -> bytes:
         if is_live and len(pairs) == 1 and Status.BADPARAM in rows[0].values():
             raise Failure(Status.BADPARAM)  # libdcgm would make attributes of the blanks, for a GPU that is not there.
         for pair, row in zip(some, rows, strict=True):
-            buffer += _entries(pair, fields, row | of_node, is_before_4_6=request.version < 4)
+            entries = _entries(pair, fields, row | of_node, is_before_4_6=request.version < 4)
+            session.hold(len(entries))
+            buffer += entries
         if len(buffer) > room:
             raise Failure(Status.INSUFFICIENT_SIZE)
     asked.bufferSize = len(buffer)
