@@ -13,7 +13,7 @@ from hostengine.modules import Modules
 from hostengine.modules.diagnostics import DiagnosticRequest, describe_tests
 from hostengine.modules.diagnostics import EndedTest as EndedTest
 from hostengine.services.budgets import Budgets
-from hostengine.services.callers import Caller
+from hostengine.services.callers import Caller, WireProtocol
 from hostengine.services.connection import Connection
 from hostengine.services.inputs import Input, SomeNames
 from hostengine.services.service import Service
@@ -99,7 +99,7 @@ class DiagnosticService(Service):
         return await self._modules.diagnostics.stop(diagnostic, stop.reason)
 
     async def stop_diagnostics(self, caller: Caller, stop: Stop) -> None:
-        """For a client that knows no ids: its connection's, or all of its protocol if that has never started one.
+        """For a client that knows no ids: its connection's, or its caller's if that has never started one.
 
         dcgmi sends this after its own timeout, when its run may just have ended, and on a new connection at Ctrl-C.
         """
@@ -107,7 +107,7 @@ class DiagnosticService(Service):
         if caller.connection in self._have_started:
             numbers = [number for number, starter in starters.items() if starter.connection is caller.connection]
         else:
-            numbers = [number for number, starter in starters.items() if starter.protocol is caller.protocol]
+            numbers = [number for number, starter in starters.items() if _origin(starter) == _origin(caller)]
         await asyncio.gather(*(self._modules.diagnostics.stop(number, stop.reason) for number in numbers))
 
     async def list_leases(self, caller: Caller) -> list[types.Lease]:
@@ -135,3 +135,7 @@ class DiagnosticService(Service):
     def _running_starters(self) -> dict[int, Caller]:
         running = self._modules.diagnostics.running
         return {number: starter for number, starter in self._starters.items() if number in running}
+
+
+def _origin(caller: Caller) -> tuple[WireProtocol, int | None, str | None]:
+    return caller.protocol, caller.uid, caller.address

@@ -20,6 +20,7 @@ DIAG = 7
 PASS, FAIL, NOT_RUN = 0, 3, 4
 BADPARAM, TIMEOUT, NO_DATA, NO_PERMISSION, NO_AVAILABLE_TEST, STOPPED = -1, -11, -14, -17, -58, -66
 ALL_GPUS, NO_GROUP, SYSTEM_ERROR = 0x7FFFFFFF, 0x7FFFFFFA, 0x70
+TRUSTED = "127.0.0.9"
 ENDLESS = {"tests": ["diagnostic"], "parameters": ["diagnostic.test_duration=3600"], "entityIds": b"0"}
 
 
@@ -27,7 +28,7 @@ ENDLESS = {"tests": ["diagnostic"], "parameters": ["diagnostic.test_duration=360
 def node(tmp_path_factory):
     """Two H100s, of which GPU 1 has failed to remap a row."""
     folder = tmp_path_factory.mktemp("d")
-    engine = Engine(folder, "--socket", folder / "s", preset="h100")
+    engine = Engine(folder, "--socket", folder / "s", "--dcgm-allow-changes", TRUSTED, preset="h100")
     for slot in range(2, 8):
         engine.machine.remove(slot, 5)
     engine.machine.set_value(1, "remap_failed", 1)
@@ -178,13 +179,15 @@ def test_a_test_that_could_not_run_is_no_pass(admin):
     assert (status, response.perGpuResponses[0].results[0].status) == (NO_AVAILABLE_TEST, FAIL)
 
 
-def test_a_stop_from_another_connection_ends_the_run_but_not_one_of_rest(node, admin):
+def test_a_stop_from_another_connection_ends_only_a_run_of_the_same_caller(node, admin):
     of_rest = node.client.start_diagnostic(tests=["diagnostic"], parameters={"test_duration": 3600}, entities=[1])
     with DcgmClient(node.state_dir.with_name("s")) as runner:
         number = begin(node, runner, flags=0x20)
         with DcgmClient(node.state_dir.with_name("s")) as finished:
             run(finished)
             assert finished.ask(finished.message(DIAG, 2, "dcgm_diag_msg_stop_v1", 1)) == 0
+        with DcgmClient(node.address, source=TRUSTED) as stranger:
+            assert stranger.ask(stranger.message(DIAG, 2, "dcgm_diag_msg_stop_v1", 1)) == 0
         assert node.client.diagnostic(number)["state"] == "running"
         assert runner.ask(runner.message(DIAG, 3, "dcgm_core_msg_diag_send_heartbeat_v1", 1)) == 0
         assert admin.ask(admin.message(DIAG, 2, "dcgm_diag_msg_stop_v1", 1)) == 0
@@ -216,7 +219,7 @@ def test_only_a_client_that_promised_heartbeats_loses_its_run_by_silence(monkeyp
 
     monkeypatch.setattr(diagnostics, "time", SimpleNamespace(monotonic=lambda: now))
     service = SimpleNamespace(wait_for_diagnostic=wait, stop_diagnostic=AsyncMock(return_value={"state": "stopped"}))
-    session = Session(SimpleNamespace(diagnostics=service), Caller(WireProtocol.DCGM, Connection()), None)
+    session = Session(SimpleNamespace(diagnostics=service), Caller(WireProtocol.DCGM, Connection()), None, None)
     report = asyncio.run(diagnostics._outcome(session, {"id": 1, "state": "running"}, needs_heartbeats))
     assert report["state"] == state
 
