@@ -12,6 +12,7 @@ from hostengine.core.definitions import FIELD_GROUPS, GROUPS, WATCHES, Definitio
 from hostengine.core.documents import AnyTable, Table
 from hostengine.core.module import Module
 from hostengine.core.node import Node
+from hostengine.core.shares import NO_OWNER
 
 SWEEP_S = 60
 GRACE_S = 3600  # A node may boot with a wrong clock, and set it soon after.
@@ -38,10 +39,10 @@ class Expiry(Module):
         known = node.definitions.rows(DEADLINES)
         deadlines = {}
         expired = set()
-        for _, row in _expiring(node.definitions):
+        for table, row in _expiring(node.definitions):
             by_wall_clock = row[-1] - node.clock_offset
             deadlines[row] = known.get(row, max(by_wall_clock, now + GRACE_S))
-            if now > max(deadlines[row], by_wall_clock):
+            if now > max(deadlines[row], by_wall_clock) and not _is_needed(node.definitions, table, row[1]):
                 expired.add(row)
         if deadlines != known:
             node.amend(lambda old: old.with_rows(DEADLINES, deadlines))
@@ -63,6 +64,20 @@ def _expiring(definitions: Definitions) -> Iterator[tuple[AnyTable, Expiring]]:
             expires = table.expires(value)
             if expires is not None:
                 yield table, (table.kind, key, expires)
+
+
+def _is_needed(definitions: Definitions, table: AnyTable, key: Any) -> bool:
+    """`dcgmi group -c` makes a group with no owner even for root, whose policy must not end with it."""
+    if table is not GROUPS or definitions.groups[key].owner != NO_OWNER:
+        return False
+    if any(watch.group == key and watch.owner is None for watch in definitions.watches.values()):
+        return True
+    return any(
+        other.group_of(other_key, row) == key and not (other.expires and other.expires(row))
+        for other, rows in definitions.tables.items()
+        if other.group_of
+        for other_key, row in rows.items()
+    )
 
 
 def _without(old: Definitions, expired: Container[Expiring]) -> Definitions:

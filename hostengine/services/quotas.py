@@ -11,7 +11,10 @@ from hostengine.core.errors import Code, Refusal
 from hostengine.core.fields import FIELDS
 from hostengine.core.node import Node
 from hostengine.core.plan import history_bytes, plan_histories, series_bytes
-from hostengine.core.shares import Shares, require_quota, share_of_owner
+from hostengine.core.shares import NO_OWNER, Shares, require_quota, share_of_owner
+from hostengine.modules import health, jobs
+from hostengine.modules.health.watches import fields_of, rules_under
+from hostengine.modules.jobs.recorder import RECORDED
 
 MIB = 2**20
 
@@ -88,7 +91,7 @@ class Quotas:
         values = Shares(limits.STREAMED_VALUES_PER_S)
         for stream in self.streams:
             values.add(stream.share, stream.values_per_s)
-        for watch in _users_watches(definitions):
+        for watch in (*_users_watches(definitions), *_users_other_watches(definitions)):
             series = sum(count for _, count in self._series(definitions, watch))
             values.add(self._share_of(watch), ceil(series / watch.interval_s))
         return values
@@ -125,6 +128,19 @@ class Quotas:
 
 def _users_watches(definitions: Definitions) -> Iterable[Watch]:
     return (watch for watch in definitions.watches.values() if watch.owner is not None)
+
+
+def _users_other_watches(definitions: Definitions) -> Iterator[Watch]:
+    """Those of health and of processes, as watches of the fields that they sample. Only DCGM's clients' expire."""
+    for group_id, health_watch in definitions.rows(health.WATCHES).items():
+        if health_watch.expires is not None:
+            fields = fields_of(rules_under(health_watch.systems))
+            group = definitions.group(group_id)
+            owner = NO_OWNER if group.connection is None else group.owner
+            yield Watch(0, group_id, fields, health_watch.interval_s, 0, owner=owner, connection=group.connection)
+    for group_id, process_watch in definitions.rows(jobs.PROCESS_WATCHES).items():
+        if process_watch.expires is not None:
+            yield Watch(0, group_id, RECORDED, process_watch.interval_s, 0, owner=NO_OWNER)
 
 
 def _require_values(what: str, needed: int, share: str, room: float) -> None:

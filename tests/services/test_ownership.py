@@ -157,6 +157,23 @@ async def test_loopback_cannot_take_its_group_from_under_an_admin(site):
     await site.services.groups.delete_group(loopback(), group)
 
 
+async def test_loopbacks_group_does_not_expire_from_under_an_admin(site):
+    def pass_a_month(number):
+        Expiry(site.node).evaluate(time.monotonic() + 30 * number * DAY_S)
+
+    with_policy, with_watch, with_health, unused = [await site.group(loopback(), 0) for _ in range(4)]
+    await site.services.policies.set_policy(site.admin, with_policy, NewPolicy(conditions={"xid": True}))
+    await site.watch(site.admin, with_watch)
+    await watch_health(site, site.admin, with_health, "pcie")
+    await site.watch(dcgm(address=REMOTE), unused)
+    await watch_health(site, loopback(), unused, "pcie")
+    pass_a_month(1)
+    assert list(site.node.definitions.groups) == [with_policy, with_watch, with_health]
+    await site.services.policies.delete_policy(site.admin, with_policy)
+    pass_a_month(2)
+    assert list(site.node.definitions.groups) == [with_watch, with_health]
+
+
 async def test_nobody_can_take_a_name_that_an_admin_needs(site):
     await site.field_group(loopback(), "heat")
     await site.field_group(site.admin, "heat")
@@ -202,6 +219,21 @@ async def test_watches_and_streams_share_the_readers_budget(site, monkeypatch):
     with refused(Code.LIMIT, "3 values a second"):  # An admin may fill this group later.
         await site.watch(client, await site.group(site.admin), [TEMP])
     await site.watch(site.admin, 0, three, interval_s=0.1)
+
+
+async def test_health_and_process_watches_count_against_the_readers_budget(site, monkeypatch):
+    monkeypatch.setattr(limits, "STREAMED_VALUES_PER_S", 4)
+    remote = dcgm(address=REMOTE)
+    for caller in (remote, loopback()):
+        group = await site.group(caller, 0)
+        with refused(Code.LIMIT, "values a second"):
+            await watch_health(site, caller, group, "all")
+        seldom = NewHealthWatch(systems=["all"], interval_s=3600)
+        await site.services.health.set_health_watch(caller, group, seldom)
+    with refused(Code.LIMIT, "values a second"):
+        await site.services.jobs.watch_processes(loopback(), 0, NewProcessWatch())
+    await watch_health(site, site.admin, 0, "all")
+    await site.services.jobs.watch_processes(site.admin, 0, NewProcessWatch())
 
 
 async def test_those_without_the_token_leave_most_of_the_history_to_the_admins(site):
