@@ -15,6 +15,7 @@ INT64_BLANK = 0x7FFFFFFFFFFFFFF0
 FP64_BLANK = 2.0**47
 
 GLOBAL_FIELDS = frozenset((1, 2, 3, 4, 5, 1502, 1503))  # DCGM keeps them for the node, and we for an entity.
+BRAND = 51
 SUPPORTED_CLOCKS = 130
 POWER_PROFILE_MASKS = (165, 166, 167)
 TEXT_BYTES = 256
@@ -128,6 +129,8 @@ def entry(pair: tuple[int, int], field: int, time_us: int, value: Value | bytes)
 def refused_entry(pair: tuple[int, int], field: int, status: Status, is_before_4_6: bool = False) -> bytes:
     """For what has not been read at all, such as a field that we lack or an unknown entity."""
     kind = type_of(field, is_before_4_6)
+    if field == BRAND and status is Status.BADPARAM:  # `dcgmi` knows an unknown GPU only by its empty brand.
+        return _entry(pair, field, kind, status, 0, b"\0")
     blank = Blank.NOT_SUPPORTED if status is Status.NOT_SUPPORTED else Blank.PLAIN
     return _entry(pair, field, kind, status, 0, _blank(field, kind, blank))
 

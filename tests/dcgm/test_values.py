@@ -108,7 +108,7 @@ def test_processes_are_never_served_and_no_xid_is_no_number(client):
 def test_bad_requests_get_their_codes(client):
     found = client.latest([(GPU, 99), (LINK, 0), (4000, 0), GPU_0], [TEMP])
     assert [each.status for each in found] == [Status.BADPARAM, Status.NOT_SUPPORTED, Status.BADPARAM, 0]
-    assert client.ask_latest([(GPU, 99)], [NAME, DRIVER], is_live=True) == Status.BADPARAM
+    assert shown(client.latest([(GPU, 99)], [NAME, values.BRAND], is_live=True)) == [(-1, "<<<NULL>>>"), (-1, "")]
     assert client.ask_latest([GPU_0], [TEMP], entitiesCount=1025) == Status.BADPARAM
     assert client.ask_latest([GPU_0], [TEMP], fieldIdCount=129) == Status.BADPARAM
     assert client.ask_latest(fields=[TEMP], groupId=9999) == Status.NOT_CONFIGURED

@@ -64,8 +64,6 @@ async def latest_values(session: Session, request: Request) -> bytes:
             raise Failure(Status.NO_DATA)
         some = pairs[start : start + ENTITIES_A_TURN]
         rows = await asyncio.gather(*(_read(session, pair, own, is_live) for pair in some))
-        if is_live and len(pairs) == 1 and Status.BADPARAM in rows[0].values():
-            raise Failure(Status.BADPARAM)  # libdcgm would make attributes of the blanks, for a GPU that is not there.
         for pair, row in zip(some, rows, strict=True):
             entries = _entries(pair, fields, row | of_node, is_before_4_6=request.version < 4)
             session.hold(len(entries))
