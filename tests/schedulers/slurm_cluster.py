@@ -117,10 +117,15 @@ class SlurmCluster:
 
     def boot(self, node="n1"):
         """Ends the node's slurmd and its jobs, and starts one that tells the controller of a new boot."""
-        before = self.node(node, "BootTime")
-        self.kill(node)
-        self.start_node(node, has_rebooted=True)
-        until(lambda: self.node(node, "BootTime") not in (before, "None"))
+
+        def is_accepted():
+            before = self.node(node, "BootTime")
+            self.kill(node)
+            self.start_node(node, has_rebooted=True)
+            until(lambda: self.node(node, "BootTime") not in (before, "None"))
+            return "REBOOT_ISSUED" not in self.state(node)
+
+        until(is_accepted, seconds=90)  # Slurm counts whole seconds, and may date a quick boot before its request.
 
     def _spawn(self, name, program, *arguments):
         words = [*ENDS_WITH_TESTS, "unshare", *NAMESPACES, *AS_LOCALHOST, shutil.which(program), *arguments]
