@@ -50,6 +50,11 @@ def get_config(client, which):
     return message.configs[: message.numConfigs]
 
 
+def test_enforcing_succeeds_where_no_gpu_has_a_target(engine, admin):
+    engine.client.forget_config(0)
+    assert ask(admin, admin.message(CONFIG, 3, "dcgm_config_msg_enforce_group_v1", 1)) == (Status.OK, [])
+
+
 def test_a_setting_is_made_read_and_enforced(engine, admin):
     assert set_config(admin, power=(1, 800), boost=0, profiles=0) == (Status.OK, [])
     assert [each["target"]["power_limit_w"] for each in engine.client.group_config(0)] == [400, 400]

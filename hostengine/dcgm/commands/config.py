@@ -73,7 +73,12 @@ async def set_config(session: Session, request: Request) -> None:
 @command(DcgmModule.CONFIG, 3, {"dcgm_config_msg_enforce_group_v1": 1})
 async def enforce_config(session: Session, request: Request) -> None:
     with _listing_refusal(request.message):
-        views = await session.services.config.enforce_config(session.caller, our_group(request.message.groupId))
+        try:
+            views = await session.services.config.enforce_config(session.caller, our_group(request.message.groupId))
+        except Refusal as refusal:
+            if refusal.code is not Code.NOT_CONFIGURED:
+                raise
+            return  # As DCGM does. A prolog may enforce before any target has been set.
     _fail_if_any(request.message, _awaiting_reset([view for view in views if view["target"]["ecc_mode"] is not None]))
 
 
