@@ -15,6 +15,9 @@ from dcgmi_py.locations import API_PORT, is_loopback, split_address
 from dcgmi_py.remote import Remote, is_remote, remote_program
 from dcgmi_py.signals import catching_signals
 
+# Slurm would pass these on: the token in the clear, and a host that is not the job's node.
+SRUN = ("env", "-u", "DCGMI_TOKEN", "-u", "DCGMI_HOST", "srun")
+
 
 def batches(fleet: Fleet, canary: str | None, size: int) -> list[list[Host]]:
     names = [host.name for host in fleet.hosts]
@@ -33,7 +36,8 @@ def command_for(host: Host, arguments: argparse.Namespace) -> list[str]:
     if arguments.srun:
         job = ["--exclusive", "--nodes=1", "--ntasks=1", f"--nodelist={_machine_of(host.name)}"]
         job += [f"--partition={arguments.partition}"] if arguments.partition else []
-        return ["srun", *job, f"--immediate={arguments.drain_wait}", *remote_program(), "maintenance", *words]
+        job += [f"--immediate={arguments.drain_wait}"]
+        return [*SRUN, *job, *remote_program(), "maintenance", *words]
     if is_remote(address):
         return Remote(address).command("maintenance", words)
     if address.startswith("unix://") or is_loopback(_machine_of(address)):

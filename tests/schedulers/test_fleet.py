@@ -28,11 +28,12 @@ class TestSlurm:
         (tmp_path / "ssh").write_text('for last; do :; done; exec sh -c "$last"')
         variables = {
             "DCGMI_SSH": f"sh {tmp_path}/ssh",
-            "DCGMI_REMOTE_COMMAND": command("dcgmi_py"),
-            "DCGMI_HOST": f"unix://{engine.client.node()['socket']}",
+            "DCGMI_REMOTE_COMMAND": f"env DCGMI_HOST=unix://{engine.client.node()['socket']} {command('dcgmi_py')}",
+            "DCGMI_TOKEN": engine.token,
         }
         words = ["fleet", "maintenance", "--partition", "small", "--srun", "--format", "json", "--"]
-        done = run([command("dcgmi_py"), *words, "printenv", "SLURMD_NODENAME"], env=os.environ | variables)
+        script = "echo $SLURMD_NODENAME$DCGMI_TOKEN"
+        done = run([command("dcgmi_py"), *words, "sh", "-c", script], env=os.environ | variables)
         assert json.loads(done.stdout)[0]["maintenance"] == "done"
         assert "n2: n2\n" in done.stderr
 

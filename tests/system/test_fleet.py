@@ -84,6 +84,7 @@ def ssh(tmp_path, spawn):
 def test_ssh_reaches_the_socket_and_checks_the_host_key(engine, ssh, tmp_path):
     address = f"ssh://node1{engine.client.node()['socket']}"
     assert rows("diag", [address], "-r", "1", **ssh)[0]["overall"] == "healthy"
+    run([command("dcgmi_py"), "bundle", "--host", address, "-o", tmp_path / "node.tar.gz"], env=os.environ | ssh)
     script = ["sh", "-c", 'printf %s "$1" > "$0"', tmp_path / "said", "--host a; $b"]
     run([command("dcgmi_py"), "maintenance", "--host", address, "--", *script], env=os.environ | ssh)
     assert (tmp_path / "said").read_text() == "--host a; $b"
