@@ -3,7 +3,10 @@
 import asyncio
 import json
 import os
+import sys
 from math import inf
+
+import pytest
 
 from dcgmi_py.recordings import print_card, print_list, print_recording
 from hostengine.core.cache import Series
@@ -12,12 +15,14 @@ from hostengine.core.errors import Code
 from hostengine.core.fields import FIELDS, Missing, named
 from hostengine.core.host import Binding
 from hostengine.core.inventory import Gpu
+from hostengine.hotplug.kernel_log import RecentLine
 from hostengine.modules.diagnostics import DiagnosticRequest
 from hostengine.modules.recorder import cards
 from hostengine.modules.recorder.archive import Archive
 from hostengine.modules.recorder.files import CARDS, Files
-from hostengine.modules.recorder.recording import Snapshot
+from hostengine.modules.recorder.recording import LINES, OpenRecording, Snapshot
 from hostengine.modules.recorder.tracks import Track
+from tests import harness
 from tests.services.site import REMOTE, USER, refused, rest
 from tests.services.test_tenants import run
 
@@ -150,6 +155,29 @@ def test_a_storm_of_warnings_pushes_out_no_failure(tmp_path):
         asyncio.run(archive.save())
     assert list(archive.headings) == [1, 5, 6, 7]
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) <= 10**6
+
+
+@pytest.mark.skipif(not harness.can_unshare("-rm"), reason="needs a private mount namespace")
+def test_on_a_full_disk_warnings_make_way_for_failures(tmp_path):
+    words = ["unshare", "-rm", sys.executable, "-m", "tests.services.full_disk", tmp_path]
+    assert json.loads(harness.run(words, cwd=harness.PROJECT).stdout) == {"stored": [1, 4, 5, 6], "waiting": [7]}
+
+
+def test_a_flood_of_kernel_lines_pushes_out_no_xid():
+    def log(first):
+        for text in (first, *["NVRM: Xid (PCI:3b): 13, pid=7"] * LINES, *["NVRM: Assertion failed"] * LINES):
+            recent.append(RecentLine(len(recent), 0, text, "Xid" in text, None, None))
+        recording.take_lines(recent)
+
+    recent = []
+    incident = {"id": "0:xid_48", "time": 0, "severity": "failure", "message": ""}
+    recording = OpenRecording(1, incident, False, None, None, 0)
+    faults = [f"NVRM: Xid (PCI:3b): {code}, pid=7" for code in (48, 119, 79)]
+    for fault in faults:
+        log(fault)
+    kept = [each["line"] for each in recording.snapshot([], 0).contents()["kernel_lines"]]
+    assert [line for line in kept if line in faults] == faults
+    assert len(kept) < 3 * LINES
 
 
 def test_a_cards_counts_outlast_its_history():

@@ -7,7 +7,7 @@ from copy import deepcopy
 from dcgmi_py import types
 from hostengine.core.errors import Code, Refusal
 from hostengine.modules.recorder.cards import Cards
-from hostengine.modules.recorder.files import CARDS, Files, name_of, pack
+from hostengine.modules.recorder.files import CARDS, DiskFull, Files, name_of, pack
 from hostengine.modules.recorder.recording import Heading, Snapshot, StoredRecording, importance
 from hostengine.store import StoreError
 
@@ -91,8 +91,7 @@ class Archive:
         if number not in self.headings:
             self._tell(f"recording {number} is not kept: more important ones fill the {self.limit_mb} MB")
             return
-        await asyncio.to_thread(self._files.write, name, data)
-        self._sizes[name] = len(data)
+        await self._write(name, data, may_displace=_is_real_failure(snapshot.heading))
         if self._unsaved.get(number) is snapshot:
             del self._unsaved[number]
 
@@ -107,11 +106,27 @@ class Archive:
             data = await asyncio.to_thread(pack, records)
             await self._make_room(dict.fromkeys(CARDS, len(data)))
             for name in CARDS:
-                await asyncio.to_thread(self._files.write, name, data)
-                self._sizes[name] = len(data)
+                await self._write(name, data, may_displace=True)
         except BaseException:
             self.cards.has_news = True
             raise
+
+    async def _write(self, name: str, data: bytes, may_displace: bool) -> None:
+        """With `may_displace`, drills and warnings make way on a full disk."""
+        while True:
+            try:
+                await asyncio.to_thread(self._files.write, name, data)
+            except DiskFull:
+                stored = (number for number in self.headings if name_of(number) in self._sizes)
+                least = min(stored, key=self._importance, default=None)
+                if not may_displace or least is None or _is_real_failure(self.headings[least]):
+                    raise
+                del self.headings[least], self._sizes[name_of(least)]
+                self._unsaved.pop(least, None)
+                await asyncio.to_thread(self._files.delete, [name_of(least)])
+            else:
+                self._sizes[name] = len(data)
+                return
 
     async def _make_room(self, coming: dict[str, int] | None = None) -> None:
         """Damaged files go first, then drills, then warnings, and of each the oldest."""
@@ -158,3 +173,7 @@ class Archive:
                     cards.has_news = is_damaged
                     return cards
         return Cards([])
+
+
+def _is_real_failure(heading: Heading) -> bool:
+    return heading["entry"]["severity"] == "failure" and not heading["entry"]["injected"]

@@ -1,5 +1,6 @@
 """The recorder's files: lines of JSON under gzip, whose checksum shows damage. Everything here blocks."""
 
+import errno
 import gzip
 import json
 import os
@@ -15,6 +16,10 @@ from hostengine.store import StoreError
 from hostengine.store.folder import sync_folder
 
 CARDS = ("cards.json.gz", "cards.copy.json.gz")
+
+
+class DiskFull(StoreError):
+    pass
 
 
 def name_of(recording: int) -> str:
@@ -69,7 +74,8 @@ class Files:
             except OSError as error:
                 with suppress(OSError):
                     unfinished.unlink()
-                raise StoreError(f"cannot write to {self.path}: {error.strerror}") from None
+                kind = DiskFull if error.errno in (errno.ENOSPC, errno.EDQUOT) else StoreError
+                raise kind(f"cannot write to {self.path}: {error.strerror}") from None
 
     def delete(self, names: Iterable[str]) -> None:
         try:

@@ -14,6 +14,7 @@ from hostengine.modules.recorder.tracks import Track
 BEFORE_S = 300
 AFTER_S = 120
 LINES = 300  # Of the kernel's, before the first incident, and as many after it and after the first failure.
+MAX_KINDS = 100  # Of known lines, such as one XID's. The first of each is kept beyond that limit.
 MAX_PROCESSES = 512
 
 
@@ -64,6 +65,7 @@ class OpenRecording:
         self.end = now + AFTER_S
         self._clock_offset = first["time"] - now
         self._lines: list[RecentLine] = []
+        self._first_of_kind: dict[str, RecentLine] = {}
         self._line_limit = 2 * LINES
         self._last_line = -1
         self.entry = types.RecordingEntry(
@@ -107,6 +109,9 @@ class OpenRecording:
         new = [each for each in recent if each.number > self._last_line and each.time >= self.start]
         if self.track:
             new = [each for each in new if each.bus_id in (None, self.track.bus_id)]
+        for each in new:
+            if each.is_known and len(self._first_of_kind) < MAX_KINDS:
+                self._first_of_kind.setdefault(each.text.partition(",")[0], each)
         self._lines = [*self._lines, *new[-LINES:]][: self._line_limit]
         self._last_line = recent[-1].number
 
@@ -126,9 +131,8 @@ class OpenRecording:
             )
             for stay in sorted(stays, key=lambda stay: stay.first_seen)[:MAX_PROCESSES]
         ]
-        lines = [
-            Line(time=each.time + offset, line=each.text, is_known=each.is_known, uid=each.uid) for each in self._lines
-        ]
+        kept = sorted({*self._lines, *self._first_of_kind.values()}, key=lambda each: each.number)
+        lines = [Line(time=each.time + offset, line=each.text, is_known=each.is_known, uid=each.uid) for each in kept]
 
         def contents() -> Contents:
             samples = {
