@@ -22,6 +22,11 @@ LABELS = {
 }
 
 
+def importance(entry: RecordingEntry) -> tuple[bool, bool, float]:
+    """Failures, then warnings, then drills, and of each the latest."""
+    return not entry["injected"], entry["severity"] == "failure", entry["time"]
+
+
 def print_list(entries: list[RecordingEntry]) -> None:
     if not entries:
         print("There is no recording: no incident has been raised.")

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from dcgmi_py import Client, ClientError, Unreachable, types
+from dcgmi_py.recordings import importance
 
 MAX_UNANSWERED = 3  # In a row. After that the engine counts as gone, and is not waited for again.
 
@@ -52,7 +53,7 @@ def collect(client: Client, max_recordings: int) -> Evidence:
 
 def _add_recordings(evidence: Evidence, client: Client, most: int) -> None:
     entries = evidence.add("recordings.json", client.recordings) or []
-    ranked = sorted(entries, key=lambda entry: (entry["severity"] == "failure", entry["time"]), reverse=True)
+    ranked = sorted(entries, key=importance, reverse=True)
     for entry in ranked[:most]:
         evidence.add(f"recordings/{entry['id']}.json", partial(client.recording, entry["id"]))
     if left_out := len(ranked[most:]):

@@ -14,6 +14,7 @@ SRAM_EXCEEDED = "DCGM_FI_DEV_SRAM_EXCEEDED"
 RETIRED = ("DCGM_FI_DEV_PAGE_RETIRED_SBE_TOTAL", "DCGM_FI_DEV_PAGE_RETIRED_DBE_TOTAL")
 PAGES = 60
 PAGES_IF_RISING = 15
+THRESHOLD = f"the threshold is taken to be {PAGES} (not checked against NVIDIA's document)"
 
 Verdict = Literal["met", "not met", "unknown", "does not apply"]
 Readings = Mapping[str, types.Reading]
@@ -48,7 +49,8 @@ def judge_cards(files: Mapping[str, Any]) -> list[Card]:
     for gpu in gpus:
         readings = files.get(f"gpus/{gpu['id']}/readings.json", {})
         incidents = [each for each in files.get("incidents.json", []) if gpu["uuid"] and each["uuid"] == gpu["uuid"]]
-        criteria = judge(readings, [each["rule"] for each in incidents if not each["injected"]])
+        earlier = records[gpu["uuid"]]["counts"]["fault"] if gpu["uuid"] in records else ()
+        criteria = judge(readings, [*(each["rule"] for each in incidents if not each["injected"]), *earlier])
         serial = readings.get("DCGM_FI_DEV_BOARD_SERIAL", {}).get("value")
         cards.append(
             Card(
@@ -65,10 +67,10 @@ def judge_cards(files: Mapping[str, Any]) -> list[Card]:
     return cards
 
 
-def judge(readings: Readings, open_rules: Sequence[str] = ()) -> list[Criterion]:
-    """A flag never clears, so an open incident still shows it for a card that can no longer be read."""
-    rows = _flag(readings, REMAP_FAILED, "the row-remapping failure flag", "row_remap_failed" in open_rules)
-    sram = _flag(readings, SRAM_EXCEEDED, "the SRAM threshold flag", "sram_errors" in open_rules)
+def judge(readings: Readings, fired_rules: Sequence[str] = ()) -> list[Criterion]:
+    """A flag never clears, so an incident, open or past, still shows it for a card that can no longer be read."""
+    rows = _flag(readings, REMAP_FAILED, "the row-remapping failure flag", "row_remap_failed" in fired_rules)
+    sram = _flag(readings, SRAM_EXCEEDED, "the SRAM threshold flag", "sram_errors" in fired_rules)
     pages = _pages(readings)
     # A card has row remapping or page retirement. The SRAM flag came with the first, and older drivers cannot read it.
     if _is_unsupported(readings, REMAP_FAILED) and _count(readings, RETIRED[0]) is not None:
@@ -93,7 +95,7 @@ def _flag(readings: Readings, field: str, words: str, has_incident: bool) -> tup
     if value is not None:
         return ("met", f"{words} is set") if value else ("not met", f"{words} is not set")
     if has_incident:
-        return "met", f"{words} was set when the card was last read"
+        return "met", f"{words} was set when the card could still be read"
     return "unknown", f"{words} could not be read ({_why_unread(readings, field)})"
 
 
@@ -101,13 +103,13 @@ def _pages(readings: Readings) -> tuple[Verdict, str]:
     counts = {field: _count(readings, field) for field in RETIRED}
     total = sum(count or 0 for count in counts.values())
     if total >= PAGES:
-        return "met", f"{total} pages are retired, and the threshold is {PAGES}"
+        return "met", f"{total} pages are retired, and {THRESHOLD}"
     for field, count in counts.items():
         if count is None:
             return "unknown", f"the retired pages could not be read ({_why_unread(readings, field)})"
     if total >= PAGES_IF_RISING:
         return "unknown", f"{total} pages are retired: it can be evaluated if it goes on retiring one or more a week"
-    return "not met", f"{total} pages are retired, and the threshold is {PAGES}"
+    return "not met", f"{total} pages are retired, and {THRESHOLD}"
 
 
 def _count(readings: Readings, field: str) -> int | None:

@@ -31,6 +31,11 @@ IN_SENTENCES = [
         ("job", r"\b[Jj]ob '([^']+)'"),
         ("pod", r"(?<=\s)([a-z0-9-]*[a-z][a-z0-9-]*/[a-z0-9.-]*[a-z0-9])(?=[\s,:;)]|\.?$)"),  # NAMESPACE/NAME
         ("program", r"\bclient '([^']+)'"),
+        ("program", r"(?:SIGBUS to|[Kk]illing) (.+?):\d+ "),
+        ("host", r"\bthe host (\S+) is not known"),
+        ("host", r"\b(?:is configured for|node named|request to reboot) '?([\w.-]*\w)"),  # Slurm's name for the node.
+        ("host", r"\bwaiting for (\S+) to reboot"),
+        ("host", r" (\S+) is not rebooted, because"),
         ("host", r"\b(?:mndiag on|engine at) (\S*\w)"),
     )
 ]

@@ -6,7 +6,7 @@ from dcgmi_py import Client
 from dcgmi_py.arguments import add_format, duration, require, whole_number
 from dcgmi_py.exits import Exit, Failure
 from dcgmi_py.output import print_json
-from dcgmi_py.recordings import print_card, print_list, print_recording
+from dcgmi_py.recordings import importance, print_card, print_list, print_recording
 
 EXAMPLE = "dcgmi_py recordings --show"
 LATEST = -1
@@ -43,4 +43,4 @@ def _latest(client: Client) -> int:
     entries = client.recordings()
     if not entries:
         raise Failure(Exit.NO_DATA, "there is no recording: no incident has been raised")
-    return max(entries, key=lambda each: (not each["injected"], each["severity"] == "failure", each["time"]))["id"]
+    return max(entries, key=importance)["id"]

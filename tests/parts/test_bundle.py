@@ -4,13 +4,14 @@ import errno
 import json
 import os
 import socket
+from unittest.mock import Mock
 from xml.etree.ElementTree import tostring
 
 import pytest
 
 from dcgmi_py import Refused, Unreachable
 from dcgmi_py.bundle import archive, criteria, redaction, smi
-from dcgmi_py.bundle.collect import Evidence
+from dcgmi_py.bundle.collect import Evidence, collect
 
 ABSENT = "not_supported"
 
@@ -50,6 +51,22 @@ def test_a_drill_meets_no_criterion_and_an_open_incident_speaks_for_a_lost_card(
     assert criteria.overall(criteria.judge({}, ["row_remap_failed"])) == "met"
 
 
+def test_the_lifetime_record_speaks_for_a_card_that_is_gone():
+    faults = {"GPU-1": {"row_remap_failed": 1}, "GPU-2": {"xid_79": 1}}
+    records = [{"uuid": uuid, "name": None, "counts": {"fault": counts}} for uuid, counts in faults.items()]
+    assert [card["verdict"] for card in criteria.judge_cards({"cards.json": records})] == ["met", "unknown"]
+
+
+def test_drills_push_no_real_recording_out_of_a_bundle():
+    kinds = [("failure", False), ("warning", False), ("failure", True), ("failure", True)]
+    client = Mock(**{f"{name}.return_value": [] for name in ("diagnostics", "fields", "gpus")})
+    client.recordings.return_value = [
+        {"id": number, "time": number, "severity": severity, "injected": is_drill}
+        for number, (severity, is_drill) in enumerate(kinds)
+    ]
+    assert {"recordings/0.json", "recordings/1.json"} <= collect(client, 2).files.keys()
+
+
 @pytest.mark.parametrize(
     ("sentence", "masked"),
     [
@@ -63,6 +80,14 @@ def test_a_drill_meets_no_criterion_and_an_open_incident_speaks_for_a_lost_card(
         ("CPU: 3 PID: 9 Comm: vllm Tainted: P", "CPU: 3 PID: 9 Comm: program-1 Tainted: P"),
         ("API mismatch: the client 'vllm' (pid 9)", "API mismatch: the client 'program-1' (pid 9)"),
         ("the engine at 10.1.2.3:5555 did not answer", "the engine at host-2 did not answer"),
+        ("0x1f: Sending SIGBUS to my train:9 due to", "0x1f: Sending SIGBUS to program-1:9 due to"),
+        ("0x1f: forcibly killing vllm:9 because", "0x1f: forcibly killing program-1:9 because"),
+        ("the host hooks.example is not known", "the host host-2 is not known"),
+        ("Slurm is still waiting for n12 to reboot", "Slurm is still waiting for host-2 to reboot"),
+        ("Slurm has a node named 'n12': check", "Slurm has a node named 'host-2': check"),
+        ("less than is configured for n12: restart", "less than is configured for host-2: restart"),
+        ("n12 is not rebooted, because", "host-2 is not rebooted, because"),
+        ("the request to reboot n12", "the request to reboot host-2"),
         ("it copies 20 GB/s", "it copies 20 GB/s"),
     ],
 )
