@@ -108,6 +108,19 @@ def test_it_counts_processes_and_keeps_names_as_text(page, node):
         expect(page.locator("#users")).to_contain_text("Names are hidden")
 
 
+def test_it_shows_the_names_that_the_engine_gives(page, node):
+    def answer_as_to_an_admin(route):
+        [gpu, *_] = node.client.processes()
+        process = {"pid": 7, "user": "someone", "program": MARKUP, "job": "12"}
+        route.fulfill(json=[gpu | {"count": 1, "processes": [process], "allocations": [{"pod": "llm-0"}]}])
+
+    with page.route("**/v1/processes", answer_as_to_an_admin):
+        expect(page.locator("#users")).to_contain_text(
+            f"user someone, program {MARKUP}, job 12 · allocated (pod llm-0)"
+        )
+        expect(page.locator("#users")).not_to_contain_text("Names are hidden")
+
+
 def test_it_shows_a_repair_that_needs_a_person(page):
     step = types.RepairStep(name="drain", state="done", note=MARKUP, started=1, ended=2)
     repair = types.Repair(
