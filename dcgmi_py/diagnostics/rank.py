@@ -49,6 +49,7 @@ class Rank:
             self.give_up(f"the diagnostic could not go on at {culprits}"[:250])
         reports = self._world.gather(self._report())
         self._tell_coordinator(reports=reports, troubles=troubles)
+        self._world.Barrier()  # A rank that left before the slowest had reported would fall silent, and pass for hung.
 
     def give_up(self, reason: str) -> None:
         if self._lease:

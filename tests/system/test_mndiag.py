@@ -90,8 +90,9 @@ def test_a_gpu_that_hangs_in_the_exchange_is_named_and_those_that_wait_are_not(c
         until(lambda e=engine: e.client.leases() and has_met_all(e.client.diagnostic(1)), seconds=60, pause_s=0.5)
     cluster[1].machine.set_value(0, "work_hangs", 1)
     output = coordinator.communicate(timeout=90)[0]
-    assert [each.count("hang") for each in kinds(output)] == [0, 1, 0]
-    assert (coordinator.returncode, "it hung in the exchange" in output) == (205, True)
+    assert ["silent in the exchange" in json.dumps(node) for node in json.loads(output)] == [False, True, False]
+    assert [each.count("hang") for each in kinds(output)] == [0, 0, 0]  # Silence is no proof of a fault.
+    assert coordinator.returncode == 198
 
 
 def has_met_all(report):
@@ -178,3 +179,16 @@ def test_srun_gets_the_hosts_in_their_order(mndiag, tmp_path):
     run([*mndiag, *flags], env=os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"})
     assert (tmp_path / "srun.log").read_text() == f"--ntasks=3 --distribution=arbitrary --mpi=pmix{' localhost' * 3}\n"
     assert "cannot start srun" in run([*mndiag, *flags], exits=194, env={"PATH": "/nowhere"}).stderr
+
+
+def test_ranks_that_have_reported_are_not_taken_for_hung_while_another_waits_for_its_engine(cluster, mndiag, spawn):
+    coordinator = spawn([*mndiag, "-p", "time_to_run=3600", "--lease", 10], stderr=subprocess.PIPE)
+    exchanging(cluster)
+    frozen = psutil.Process(cluster[2].process.pid)
+    frozen.suspend()
+    try:
+        errors = coordinator.communicate(timeout=120)[1]
+    finally:
+        frozen.resume()
+    assert [engine.address.partition(":")[2] in errors for engine in cluster] == [False, False, True], errors
+    assert coordinator.returncode == 197

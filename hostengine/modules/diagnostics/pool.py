@@ -48,7 +48,9 @@ class WorkerPool:
         if worker.is_done or was_killed:
             return None
         if is_late and is_silent:
-            return finding("hang", f"it hung in the exchange: the GPU or its worker was silent for {silence_s:g} s")
+            # No failure: CUDA says that any of its calls may block, so a GPU that only waits may be silent too.
+            doubt = "it may have hung, or be waiting for another. Run `dcgmi_py diag -r 2` on it"
+            return finding("team", f"this GPU was silent in the exchange for {silence_s:g} s: {doubt}")
         if is_late:
             return _missed_deadline(worker, first_kernel_s, deadline_s, is_in_team)
         return _early_exit(worker)
