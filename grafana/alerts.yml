@@ -224,3 +224,14 @@ groups:
         annotations:
           summary: "The engine on {{ $labels.instance }} gets no answer from {{ $labels.scheduler }}, or is refused"
           runbook_url: '{{ or $externalLabels.runbook (printf "http://%s/runbook" (reReplaceAll "^[^:]+$" "$0:9400" $labels.instance)) }}#schedulerfailing'
+
+      - alert: JobStall
+        # The engine has already waited for minutes.
+        expr: |
+          max without (pod) (hostengine_job_stall) == 1
+        for: 5m
+        keep_firing_for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} is busy for a job that makes no progress"
+          runbook_url: '{{ or $externalLabels.runbook (printf "http://%s/runbook" (reReplaceAll "^[^:]+$" "$0:9400" $labels.instance)) }}#jobstall'

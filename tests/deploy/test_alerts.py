@@ -122,6 +122,7 @@ CASES = {
         [series("scheduler_failing", A_WHILE, scheduler="slurm")],
         {20: ["SchedulerFailing"], 50: []},
     ),
+    "a stalled job": ([series("job_stall", A_WHILE, **GPU)], {8: [], 15: ["JobStall"], 50: []}),
     "a failing store": ([series("store_failing", A_WHILE)], {10: ["StoreFailing"], 50: []}),
     "a failing ledger": ([series("usage_store_failing", A_WHILE)], {15: ["UsageStoreFailing"], 50: []}),
     "drift": ([series("config_drift", A_WHILE, setting="power_limit_w", **GPU)], {15: ["ConfigDrift"], 50: []}),
