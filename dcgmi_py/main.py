@@ -142,7 +142,7 @@ def _run_command(name: str, words: list[str]) -> None:
 
 def _run_on_the_node(address: str, name: str, words: list[str], command_length: int) -> NoReturn:
     """The last words may be a command to start, whose flags are its own."""
-    from dcgmi_py.remote import Remote
+    from dcgmi_py.remote import Remote, run_to_its_end
 
     end = len(words) - command_length
     connection = Parser(add_help=False, allow_abbrev=False)
@@ -151,6 +151,8 @@ def _run_on_the_node(address: str, name: str, words: list[str], command_length: 
     _, flags = connection.parse_known_args(words[:end])
     there = Remote(address).command(name, [*flags, *words[end:]])
     try:
+        if name == "maintenance":
+            sys.exit(run_to_its_end(there))
         os.execvp(there[0], there)
     except OSError as error:
         raise not_started(there[0], error) from None

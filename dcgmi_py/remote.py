@@ -7,19 +7,23 @@ import re
 import shlex
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import IO
 
 from dcgmi_py import locations
 from dcgmi_py.errors import ClientError, Unreachable
+from dcgmi_py.signals import catching_signals
 
 GREETING = b"dcgmi_py relay is connected\n"
 BANNER_BYTES = 65_536  # What a login script may print before the greeting.
 REUSE_S = 30  # Well within the time for which the engine keeps an idle connection.
 SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=15", "ClearAllForwardings=yes")
+GOES_ON = "A maintenance under way goes on. To end it early, send SIGTERM to `dcgmi_py maintenance` on its node."
 
 NAME = r"\w[\w.-]*"  # It cannot start as an option does, and a shell finds nothing in it.
 _SSH = re.compile(rf"ssh://((?:{NAME}@)?)({NAME}|\[[0-9a-fA-F:.]+\])(?::([0-9]{{1,5}}))?(/[\w./-]+)?/?", re.ASCII)
@@ -109,6 +113,18 @@ class Tunnel:
         except OSError as error:
             return isinstance(error, BlockingIOError) and time.monotonic() - self.last_used < REUSE_S
         return False
+
+
+def run_to_its_end(words: list[str]) -> int:
+    """A signal would end only ssh or kubectl. The maintenance would go on unseen, and break at its next output."""
+    with catching_signals() as signals, subprocess.Popen(words, start_new_session=True) as process:
+        while process.poll() is None:
+            if signals:
+                signals.clear()
+                with suppress(OSError):
+                    print(GOES_ON, file=sys.stderr)
+            time.sleep(0.2)
+    return process.returncode if process.returncode >= 0 else 128 - process.returncode
 
 
 def is_remote(address: str) -> bool:

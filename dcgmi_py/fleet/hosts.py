@@ -105,6 +105,7 @@ def _names(arguments: argparse.Namespace) -> list[str]:
     if arguments.partition is not None:
         return _partition(arguments.partition)
     if arguments.selector is not None:
+        require(arguments.selector.strip(), "--selector needs a label, as an empty one would choose every node")
         return expand(_kubectl("nodes", f"--selector={arguments.selector}", "-ojsonpath={.items[*].metadata.name}"))
     text = os.environ.get("DCGMI_HOSTS") if arguments.hosts is None else arguments.hosts
     require(text, "give --hosts, --hostfile, --partition or --selector, or set $DCGMI_HOSTS")

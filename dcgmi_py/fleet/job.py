@@ -19,7 +19,8 @@ def ask(job: str, client: Client) -> Row:
     severities = record["summary"]["health"]
     if severities is None:
         return {"job": record}
-    worst = next((word for word in ("failure", "warning") if word in severities.values()), "healthy")
+    at_best = None if "health" in record["summary"]["missing"] else "healthy"
+    worst = next((word for word in ("failure", "warning") if word in severities.values()), at_best)
     return {"job": record, "overall": worst}
 
 

@@ -3,20 +3,27 @@
 import argparse
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 
 from dcgmi_py import Client
 from dcgmi_py.arguments import require
 from dcgmi_py.exits import Exit
 from dcgmi_py.fleet.asking import Fleet
 from dcgmi_py.fleet.hosts import Host, fold
-from dcgmi_py.fleet.rows import Row, row_of, show_errors, show_folded
+from dcgmi_py.fleet.rows import Row, printable, row_of, show_errors, show_folded
 from dcgmi_py.locations import API_PORT, is_loopback, split_address
-from dcgmi_py.remote import Remote, is_remote, remote_program
+from dcgmi_py.remote import GOES_ON, Remote, is_remote, remote_program
 from dcgmi_py.signals import catching_signals
 
 # Slurm would pass these on: the token in the clear, and a host that is not the job's node.
 SRUN = ("env", "-u", "DCGMI_TOKEN", "-u", "DCGMI_HOST", "srun")
+# Inside the job, so that no other job can start on the node between the failure and the drain.
+DRAIN_ON_FAILURE = (
+    '"$@" && exit; code=$?; '
+    'scontrol update nodename="$SLURMD_NODENAME" state=drain reason="fleet maintenance exited with $code"; exit $code'
+)
+POLL_S = 0.2
 
 
 def batches(fleet: Fleet, canary: str | None, size: int) -> list[list[Host]]:
@@ -37,7 +44,7 @@ def command_for(host: Host, arguments: argparse.Namespace) -> list[str]:
         job = ["--exclusive", "--nodes=1", "--ntasks=1", f"--nodelist={_machine_of(host.name)}"]
         job += [f"--partition={arguments.partition}"] if arguments.partition else []
         job += [f"--immediate={arguments.drain_wait}"]
-        return [*SRUN, *job, *remote_program(), "maintenance", *words]
+        return [*SRUN, *job, "sh", "-c", DRAIN_ON_FAILURE, "sh", *remote_program(), "maintenance", *words]
     if is_remote(address):
         return Remote(address).command("maintenance", words)
     if address.startswith("unix://") or is_loopback(_machine_of(address)):
@@ -63,7 +70,12 @@ def roll(fleet: Fleet, plan: list[list[Host]], arguments: argparse.Namespace) ->
                 rows[batch[0].name]["exit_code"] = 128 + signals[0]
                 break
             _say(f"Starting on {fold(host.name for host in batch)}{', the canary' if batch is plan[0] else ''}.")
-            codes = list(pool.map(lambda host: _run(host, command_for(host, arguments)), batch))
+            runs = [pool.submit(_run, host, command_for(host, arguments)) for host in batch]
+            while wait(runs, POLL_S).not_done:
+                if signals:
+                    _say(f"No further node is started. {GOES_ON}")
+                    break
+            codes = [run.result() for run in runs]
             for host, code, after in zip(batch, codes, fleet.ask(_health, batch), strict=True):
                 rows[host.name] = _judged(host, code, after)
             if any(rows[host.name]["error"] for host in batch):
@@ -105,7 +117,8 @@ def _judged(host: Host, code: int, after: Row) -> Row:
 
 
 def _say(text: str) -> None:
-    sys.stderr.write(f"{text}\n")
+    with suppress(OSError):  # A closed terminal must not cut a command off.
+        sys.stderr.write(f"{printable(text.expandtabs())}\n")
 
 
 def report(rows: list[Row]) -> None:

@@ -26,9 +26,13 @@ def exit_code(rows: Iterable[Row]) -> int:
     return int([*first, *codes, 0][0])
 
 
-def show(text: str = "") -> None:
+def printable(text: str) -> str:
     """A node's words must not drive the terminal."""
-    print("".join(character if character.isprintable() else "?" for character in text))
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def show(text: str = "") -> None:
+    print(printable(text))
 
 
 def show_folded(rows: Iterable[Row], lines_of: Callable[[Row], list[str]]) -> None:

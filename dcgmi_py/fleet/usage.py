@@ -1,6 +1,6 @@
 """Sums the nodes' ledgers."""
 
-from dcgmi_py.fleet.rows import Row
+from dcgmi_py.fleet.rows import Row, printable
 from dcgmi_py.types import Usage
 
 
@@ -10,8 +10,8 @@ def joined(rows: list[Row]) -> list[Usage]:
     for row in rows:
         for part in row.get("usage", ()):
             empty = Usage(
-                key=part["key"],
-                kind=part["kind"],
+                key=printable(part["key"]),
+                kind=printable(part["kind"]),
                 gpu_seconds=0,
                 busy_seconds=None,
                 energy_j=None,
@@ -29,5 +29,5 @@ def _add(total: Usage, part: Usage) -> None:
         if (value := part[figure]) is not None:
             total[figure] = (total[figure] or 0) + value
     for name, lack in part["missing"].items():
-        total["missing"].setdefault(name, {"reason": lack["reason"], "gpu_seconds": 0})
+        total["missing"].setdefault(name, {"reason": printable(lack["reason"]), "gpu_seconds": 0})
         total["missing"][name]["gpu_seconds"] += lack["gpu_seconds"]

@@ -1,18 +1,25 @@
 """Lists of hosts, addresses, deadlines and comparisons of `dcgmi_py fleet`, with no engine."""
 
+import io
+import os
 import shlex
+import signal
+import subprocess
+import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 
-from dcgmi_py import Client, ClientError
+from dcgmi_py import Client, ClientError, usage_report
 from dcgmi_py.exits import Failure
-from dcgmi_py.fleet import diag, hosts, status, usage
+from dcgmi_py.fleet import diag, hosts, job, maintenance, status, usage
 from dcgmi_py.fleet.asking import Fleet
 from dcgmi_py.fleet.hosts import Host
 from dcgmi_py.fleet.rows import exit_code, row_of
 from dcgmi_py.main import parser_of
 from dcgmi_py.remote import Remote
+from tests.harness import command
 
 
 def chosen(*flags):
@@ -100,3 +107,46 @@ def test_a_sum_keeps_what_was_not_measured():
     lack = {"energy_j": {"reason": "not_supported", "gpu_seconds": 10}}
     parts = [whole | {"missing": {}}, whole | {"energy_j": None, "missing": lack}]
     assert usage.joined([{"usage": [part]} for part in parts]) == [whole | {"gpu_seconds": 20, "missing": lack}]
+
+
+def test_an_empty_selector_does_not_mean_every_node(monkeypatch):
+    monkeypatch.setattr(hosts, "_kubectl", lambda *words: "k1 k2")
+    with pytest.raises(Failure, match="--selector"):
+        chosen("--selector", " ")
+
+
+def test_a_nodes_words_do_not_drive_the_terminal(capsys):
+    assert maintenance._run(Host("n", "n"), ["printf", r"\033[2Jdone"]) == 0
+    lack = {"energy_j": {"reason": "\x1b[2J", "gpu_seconds": 1}}
+    part = {"key": "\x1b[2J", "kind": "tenant", "gpu_seconds": 1, "busy_seconds": 1, "energy_j": 1, "prorated": False}
+    for format in ("text", "csv"):
+        usage_report.print_usage(usage.joined([{"usage": [part | {"missing": lack}]}]), "user", format)
+    out, err = capsys.readouterr()
+    assert (err, out.count("?[2J")) == ("n: ?[2Jdone\n", 4)
+
+
+def test_a_closed_terminal_does_not_cut_a_maintenance_off(monkeypatch):
+    class Closed(io.StringIO):
+        def write(self, text):
+            raise BrokenPipeError
+
+    monkeypatch.setattr(sys, "stderr", Closed())
+    assert maintenance._run(Host("n", "n"), ["seq", "30000"]) == 0  # More than a pipe holds.
+
+
+def test_ctrl_c_does_not_leave_a_maintenance_behind_ssh_unwatched(tmp_path, spawn):
+    (tmp_path / "ssh").write_text("echo started >&2; read line; exit 7")
+    words = [command("dcgmi_py"), "maintenance", "--host", "ssh://n1", "--", "true"]
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+    process = spawn(words, env=os.environ | {"DCGMI_SSH": f"sh {tmp_path}/ssh"}, start_new_session=True, **pipes)
+    assert process.stderr.readline() == "started\n"
+    os.killpg(process.pid, signal.SIGTERM)
+    assert "goes on" in process.stderr.readline()
+    process.communicate("\n", timeout=60)
+    assert process.returncode == 7
+
+
+@pytest.mark.parametrize(("missing", "overall"), [({}, "healthy"), ({"health": "not_watched"}, None)])
+def test_a_job_is_healthy_only_if_each_gpu_was_watched(missing, overall):
+    client = SimpleNamespace(job=lambda name: {"summary": {"health": {}, "missing": missing}})
+    assert job.ask("7", client).get("overall") == overall

@@ -2,11 +2,13 @@
 
 import json
 import os
+import signal
+import subprocess
 
 import pytest
 
 from dcgmi_py.exits import Failure
-from tests.harness import command, run
+from tests.harness import command, run, until
 from tests.parts.test_fleet import chosen
 from tests.schedulers import kubernetes_cluster
 from tests.schedulers import slurm_cluster as slurm
@@ -18,7 +20,7 @@ class TestSlurm:
     pytestmark = slurm.MARKS
 
     def test_a_partition_gives_its_nodes_and_srun_runs_a_maintenance(self, slurm_cluster, engine, tmp_path):
-        slurm_cluster(nodes=2, lines=["PartitionName=small Nodes=n2"])
+        cluster = slurm_cluster(nodes=2, lines=["PartitionName=small Nodes=n2"])
         assert [host.address for host in chosen("--partition", "main")] == ["ssh://n1", "ssh://n2"]
         assert [host.name for host in chosen("--partition", "small")] == ["n2"]
         with pytest.raises(Failure, match="no node"):
@@ -36,6 +38,28 @@ class TestSlurm:
         done = run([command("dcgmi_py"), *words, "sh", "-c", script], env=os.environ | variables)
         assert json.loads(done.stdout)[0]["maintenance"] == "done"
         assert "n2: n2\n" in done.stderr
+        assert "DRAIN" not in cluster.state("n2")
+
+        run([command("dcgmi_py"), *words, "sh", "-c", "exit 3"], 3, env=os.environ | variables)
+        assert "fleet maintenance exited with 3" in cluster.reason("n2")
+
+    def test_a_signal_lets_a_drained_node_finish_and_starts_no_other(self, slurm_cluster, prepare, spawn):
+        cluster = slurm_cluster()
+        engine = prepare("--scheduler", "slurm", "--node-name", "n1").start()
+        until(engine.reporting, [0, 1, 2])
+        job = cluster.start_job()
+        hosts = f"unix://{engine.client.node()['socket']},{engine.address}"
+        words = ["fleet", "maintenance", "-w", hosts, "--timeout", 50, "--drain", "--format", "json", "--", "true"]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        process = spawn([command("dcgmi_py"), *words], start_new_session=True, **pipes)
+        assert any("work is still running" in line for line in process.stderr)
+        assert "DRAIN" in cluster.state()
+        os.killpg(process.pid, signal.SIGTERM)
+        assert any("goes on" in line for line in process.stderr)
+        cluster.end_job(job)
+        rows = json.loads(process.communicate(timeout=60)[0])
+        assert ([row["maintenance"] for row in rows], process.returncode) == (["done", "not_started"], 143)
+        assert ("DRAIN" in cluster.state(), engine.client.driver()["state"]) == (False, "attached")
 
 
 class TestKubernetes:
