@@ -13,7 +13,7 @@ from dcgmi_py.exits import Exit, Failure
 from dcgmi_py.locations import SOCKET, local_engine
 from dcgmi_py.remote import GREETING
 
-EXAMPLE = "ssh node7 dcgmi_py relay"
+EXAMPLE = "dcgmi_py relay"
 CHUNK_BYTES = 65_536
 
 

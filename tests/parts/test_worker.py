@@ -64,6 +64,6 @@ def test_host_lists():
         {"name": "a", "host": "a", "port": 5555, "gpus": ["0", "{4-7}"]},
         {"name": "b:5556", "host": "b", "port": 5556, "gpus": None},
     ]
-    for text in ("", "a,b", "a;A:5555", "-x", "a b", "a:unix:///s", ";".join(f"n{n}" for n in range(73))):
+    for text in ("", "a,b", "a;A:5555", "-x", "a b", "a:unix:///s", ";".join(f"n{n}" for n in range(1025))):
         with pytest.raises(Failure):
             parse_hosts(text)

@@ -90,6 +90,8 @@ def account(cluster):
     elsewhere = cluster.add_pod("elsewhere", OTHER, "gpu", serviceAccountName="hostengine")
     wait_until_protected(cluster, account, elsewhere)
     until(lambda: "own node" in send(cluster, account.token, "POST", RULES, taint_rule({})).text)
+    label = {"metadata": {"labels": {"rack": "7"}}}
+    until(lambda: "own label" in send(cluster, account.token, "PATCH", f"/api/v1/nodes/{OWN}/status", label).text)
     return account
 
 

@@ -65,6 +65,7 @@ def test_a_user_can_change_nothing_else(local, socket_path):
                 if http.request(method, filled).status_code != 401:
                     allowed.add(operations[method]["operationId"])
     assert allowed == {
+        *("reserve", "end_reservation"),
         *("create_group", "delete_group", "add_to_group", "remove_from_group"),
         *("start_job", "stop_job", "delete_job", "watch_processes", "unwatch_processes"),
     }
