@@ -4,7 +4,8 @@ from hostengine.dcgm.layouts import version_word
 from hostengine.dcgm.status import Status
 from hostengine.dcgm.values import INT32_BLANK as BLANK
 from tests.dcgm.client import DcgmClient
-from tests.harness import POWER_LIMIT, Engine, until
+from tests.dcgm.engines import two_h100s
+from tests.harness import POWER_LIMIT
 
 CONFIG, ALL = 6, 0x7FFFFFFF
 TARGET, CURRENT = range(2)
@@ -14,14 +15,8 @@ TARGET, CURRENT = range(2)
 def engine(tmp_path_factory):
     folder = tmp_path_factory.mktemp("c")
     (folder / "config.yaml").write_text("settings: [{gpus: all, compute_mode: default}]")
-    engine = Engine(folder, "--socket", folder / "s", "--config", folder / "config.yaml", preset="h100")
-    engine.socket = folder / "s"
-    for slot in range(2, 8):
-        engine.machine.remove(slot, 5)
-    until(engine.start().reporting, [0, 1])
-    yield engine
-    assert engine.stop() == 0
-    assert "Traceback" not in engine.log
+    with two_h100s(folder, "--config", folder / "config.yaml") as engine:
+        yield engine
 
 
 @pytest.fixture

@@ -14,7 +14,8 @@ from hostengine.dcgm.session import Session
 from hostengine.modules.diagnostics.findings import finding
 from hostengine.services import Caller, Connection, WireProtocol
 from tests.dcgm.client import CORE, DcgmClient
-from tests.harness import Engine, until
+from tests.dcgm.engines import two_h100s
+from tests.harness import until
 
 DIAG = 7
 PASS, FAIL, NOT_RUN = 0, 3, 4
@@ -28,21 +29,13 @@ ENDLESS = {"tests": ["diagnostic"], "parameters": ["diagnostic.test_duration=360
 def node(tmp_path_factory):
     """Two H100s, of which GPU 1 has failed to remap a row."""
     folder = tmp_path_factory.mktemp("d")
-    engine = Engine(folder, "--socket", folder / "s", "--dcgm-allow-changes", TRUSTED, preset="h100")
-    for slot in range(2, 8):
-        engine.machine.remove(slot, 5)
-    engine.machine.set_value(1, "remap_failed", 1)
-    try:
-        until(engine.start().reporting, [0, 1])
+    with two_h100s(folder, "--dcgm-allow-changes", TRUSTED, faults=[(1, "remap_failed", 1)]) as engine:
         yield engine
-    finally:
-        assert engine.stop() == 0
-    assert "Traceback" not in engine.log
 
 
 @pytest.fixture
 def admin(node):
-    with DcgmClient(node.state_dir.with_name("s")) as client:
+    with DcgmClient(node.socket) as client:
         yield client
 
 
@@ -181,9 +174,9 @@ def test_a_test_that_could_not_run_is_no_pass(admin):
 
 def test_a_stop_from_another_connection_ends_only_a_run_of_the_same_caller(node, admin):
     of_rest = node.client.start_diagnostic(tests=["diagnostic"], parameters={"test_duration": 3600}, entities=[1])
-    with DcgmClient(node.state_dir.with_name("s")) as runner:
+    with DcgmClient(node.socket) as runner:
         number = begin(node, runner, flags=0x20)
-        with DcgmClient(node.state_dir.with_name("s")) as finished:
+        with DcgmClient(node.socket) as finished:
             run(finished)
             assert finished.ask(finished.message(DIAG, 2, "dcgm_diag_msg_stop_v1", 1)) == 0
         with DcgmClient(node.address, source=TRUSTED) as stranger:
@@ -199,7 +192,7 @@ def test_a_stop_from_another_connection_ends_only_a_run_of_the_same_caller(node,
 
 
 def test_a_client_that_leaves_stops_its_run(node):
-    with DcgmClient(node.state_dir.with_name("s")) as runner:
+    with DcgmClient(node.socket) as runner:
         number = begin(node, runner)
     until(lambda: node.client.diagnostic(number)["reason"], "its client has left")
 

@@ -8,7 +8,8 @@ from hostengine.dcgm.job_figures import write_figures
 from hostengine.dcgm.layouts import layout, version_word
 from hostengine.dcgm.values import FP64_BLANK, INT32_BLANK, INT64_BLANK
 from tests.dcgm.client import CORE, DcgmClient
-from tests.harness import Engine, until
+from tests.dcgm.engines import two_h100s
+from tests.harness import until
 
 START, STOP, GET, REMOVE, REMOVE_ALL = range(17, 22)
 BADPARAM, NOT_CONFIGURED, NO_DATA, NO_PERMISSION, DUPLICATE_KEY, PROFILING_NOT_SUPPORTED = -1, -5, -14, -17, -26, -36
@@ -18,20 +19,13 @@ ALL_GPUS, PROFILING = 0x7FFFFFFF, 8
 @pytest.fixture(scope="module")
 def node(tmp_path_factory):
     folder = tmp_path_factory.mktemp("j")
-    engine = Engine(folder, "--socket", folder / "s", preset="h100")
-    for slot in range(2, 8):
-        engine.machine.remove(slot, 5)
-    try:
-        until(engine.start().reporting, [0, 1])
+    with two_h100s(folder) as engine:
         yield engine
-    finally:
-        assert engine.stop() == 0
-    assert "Traceback" not in engine.log
 
 
 @pytest.fixture
 def admin(node):
-    with DcgmClient(node.state_dir.with_name("s")) as client:
+    with DcgmClient(node.socket) as client:
         yield client
 
 

@@ -5,7 +5,8 @@ from hostengine.dcgm.framing import Kind
 from hostengine.dcgm.layouts import layout, version_word
 from hostengine.dcgm.status import Status
 from tests.dcgm.client import DcgmClient
-from tests.harness import TEMP, Engine, until
+from tests.dcgm.engines import two_h100s
+from tests.harness import TEMP, until
 
 POLICY, ALL = 5, 0x7FFFFFFF
 DBE, PCI, PAGES, THERMAL, POWER, NVLINK, XID = (1 << place for place in range(7))
@@ -15,15 +16,9 @@ WEBHOOK = {"type": "webhook", "url": "http://127.0.0.1:9/"}
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
     folder = tmp_path_factory.mktemp("p")
-    engine = Engine(folder, "--socket", folder / "s", "--actions-dir", folder / "actions", preset="h100")
-    engine.socket = folder / "s"
     (folder / "actions").mkdir(0o755)
-    for slot in range(2, 8):
-        engine.machine.remove(slot, 5)
-    until(engine.start().reporting, [0, 1])
-    yield engine
-    assert engine.stop() == 0
-    assert "Traceback" not in engine.log
+    with two_h100s(folder, "--actions-dir", folder / "actions") as engine:
+        yield engine
 
 
 @pytest.fixture
