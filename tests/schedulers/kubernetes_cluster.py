@@ -120,7 +120,7 @@ class Cluster:
             GATES,
         )
         until(self._is_ready, seconds=180, pause_s=0.2)
-        self.add_namespace("work")
+        self.add_namespace("team")
 
     def start_controllers(self, *names):
         """Such as `disruption`, which works out what each budget allows."""
@@ -168,7 +168,7 @@ class Cluster:
     def node(self, name):
         return self.get(f"/api/v1/nodes/{name}")
 
-    def add_pod(self, name, node, namespace="work", gpus=0, phase="Running", metadata=None, **spec):
+    def add_pod(self, name, node, namespace="team", gpus=0, phase="Running", metadata=None, **spec):
         """With no node, it is left to the scheduler."""
         container = {"name": "main", "image": "none"}
         if gpus:
@@ -180,10 +180,10 @@ class Cluster:
         created = self.post(f"/api/v1/namespaces/{namespace}/pods", pod)
         return self.set_phase(name, phase, namespace) if node else created
 
-    def pod(self, name, namespace="work"):
+    def pod(self, name, namespace="team"):
         return self.get(f"/api/v1/namespaces/{namespace}/pods/{name}")
 
-    def set_phase(self, name, phase, namespace="work"):
+    def set_phase(self, name, phase, namespace="team"):
         ready = {"type": "Ready", "status": str(phase == "Running")}
         path = f"/api/v1/namespaces/{namespace}/pods/{name}/status"
         return self.patch(path, {"status": {"phase": phase, "conditions": [ready]}})

@@ -59,7 +59,7 @@ class Agent:
 
     def add_pod(self, name, **options):
         self.admin.add_pod(f"{self.name}-{name}", self.name, **options)
-        return f"work/{self.name}-{name}"
+        return f"team/{self.name}-{name}"
 
     def is_leaving(self, name):
         return "deletionTimestamp" in self.admin.pod(f"{self.name}-{name}")["metadata"]
@@ -236,7 +236,7 @@ def test_eviction_respects_a_budget_and_names_it(agent, cluster):
     guarded = one.add_pod("guarded", gpus=1, metadata={"labels": {"app": "model"}})
     free = one.add_pod("plain", gpus=1)
     one.add_pod("web")
-    budgets = "/apis/policy/v1/namespaces/work/poddisruptionbudgets"
+    budgets = "/apis/policy/v1/namespaces/team/poddisruptionbudgets"
     spec = {"minAvailable": 1, "selector": {"matchLabels": {"app": "model"}}}
     cluster.post(budgets, {"metadata": {"name": "serving"}, "spec": spec})
     until(lambda: cluster.get(f"{budgets}/serving")["status"]["currentHealthy"], 1, seconds=60)
@@ -340,7 +340,7 @@ def test_a_rotated_token_is_used_and_no_error_shows_one(agent):
 def test_an_account_without_rights_is_told_which_it_lacks(agent, cluster):
     one = agent()
     one.add_pod("plain")
-    one.account = cluster.account(f"{one.name}-plain", "work")
+    one.account = cluster.account(f"{one.name}-plain", "team")
     with pytest.raises(SchedulerError, match=f"403: the service account must be able to get the node {one.name}"):
         one.drain("sick")
 
@@ -416,7 +416,7 @@ def test_the_real_scheduler_passes_over_an_excluded_gpu_and_a_drained_node(agent
     offer(one)
     assert one.exclude(CARDS[:2], "sick") is None
     one.drain("sick")
-    claims = "/apis/resource.k8s.io/v1/namespaces/work/resourceclaims"
+    claims = "/apis/resource.k8s.io/v1/namespaces/team/resourceclaims"
     cluster.post("/apis/resource.k8s.io/v1/deviceclasses", {"metadata": {"name": "any"}, "spec": {}})
     cluster.start_scheduler()
 
@@ -437,5 +437,5 @@ def test_the_real_scheduler_passes_over_an_excluded_gpu_and_a_drained_node(agent
     submit("second")
     until(lambda: "cannot allocate all claims" in why_pending("second"))
     one.exclude([], "")
-    cluster.patch("/api/v1/namespaces/work/pods/second", {"metadata": {"labels": {"try": "again"}}})
+    cluster.patch("/api/v1/namespaces/team/pods/second", {"metadata": {"labels": {"try": "again"}}})
     until(lambda: cluster.pod("second")["spec"].get("nodeName"), one.name)

@@ -74,7 +74,7 @@ def test_the_pod_ends_undisturbed_and_the_node_returns_after_a_reset(cluster, st
         until(lambda: cluster.node("reset")["spec"], {"taints": [TAINT]})
         assert "GPU 1" in cluster.node("reset")["metadata"]["annotations"][REASON]
         until(lambda: failure(cluster, "reset"), "True")
-        waits_for(engine, "work/training")
+        waits_for(engine, "team/training")
         assert engine.events("gpu_reset") == []
     assert cluster.pod("training") == training
     cluster.set_phase("training", "Succeeded")
@@ -98,7 +98,7 @@ def test_the_node_stays_out_through_a_reboot_by_kured(cluster, start):
     until(lambda: "deletionTimestamp" in cluster.pod("service")["metadata"])
     assert cluster.node("reboot")["spec"] == {"unschedulable": True}
     assert not sentinel.exists()
-    cluster.delete("/api/v1/namespaces/work/pods/service")
+    cluster.delete("/api/v1/namespaces/team/pods/service")
     until(sentinel.exists)
     assert "about to reboot" in maintenance_note(engine)
     engine.kill()
@@ -130,7 +130,7 @@ def test_a_maintenance_waits_for_the_pod_and_returns_the_node_only_after_a_succe
     cluster.add_pod("last", "upgrade", gpus=1)
     words = engine.cli_command("maintenance", "--drain", "--", "false")
     maintenance = spawn(words, env={"DCGMI_TOKEN": engine.token}, stderr=subprocess.PIPE)
-    assert "work/last" in maintenance.stderr.readline()
+    assert "team/last" in maintenance.stderr.readline()
     assert (cluster.node("upgrade")["spec"], engine.client.driver()["state"]) == ({"taints": [TAINT]}, "attached")
     cluster.set_phase("last", "Succeeded")
     assert maintenance.wait(60) == 1
