@@ -33,11 +33,11 @@ def scrapes_each_second(url):
 
 
 @contextmanager
-def peer_on(folder, is_hgx=False):
+def peer_on(folder, is_hgx=False, pids=(), interval_s=1):
     address, _, port = free_address().partition(":")
-    words = [command("nvitop-exporter"), "--bind-address", address, "--port", port, "--interval", "1"]
+    words = [command("nvitop-exporter"), "--bind-address", address, "--port", port, "--interval", str(interval_s)]
     url = f"http://{address}:{port}/metrics"
-    with subprocess.Popen(words, env=host.build(folder, GPUS, is_hgx), stderr=subprocess.DEVNULL) as peer:
+    with subprocess.Popen(words, env=host.build(folder, GPUS, is_hgx, pids), stderr=subprocess.DEVNULL) as peer:
         try:
             until(lambda: len(re.findall(r"^gpu_temperature_C\{.* 34", scrape(url), re.MULTILINE)), GPUS)
             yield peer, url

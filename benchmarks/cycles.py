@@ -1,6 +1,7 @@
 """Attaches and detaches simulated GPUs over and over, and exits with 1 if anything of the engine's grows."""
 
 import argparse
+import itertools
 import sqlite3
 import sys
 import tempfile
@@ -11,10 +12,11 @@ from pathlib import Path
 import psutil
 
 from hostengine.core import limits
+from hostengine.modules.recorder.recording import AFTER_S, BEFORE_S
 from tests.harness import POWER, TEMP, Engine, until
 
 GPUS = list(range(8))
-WARM_UP = 20  # Cycles, after which histories are as long as they get, and every path has been taken.
+WARM_UP_S = BEFORE_S + 2 * AFTER_S  # Until then the flight recorder's samples grow, each detach adding gaps.
 CHECKPOINTS = 10
 
 # With how much each may exceed its figure at cycle 0. Memory moves by some pages, as do SQLite's free ones.
@@ -59,7 +61,10 @@ def checkpoints(engine, cycles):
     fill_journal(engine)
     measure(engine, "journal full")
     group = declare(engine.client)
-    for number in range(WARM_UP):
+    warm_at = time.monotonic() + WARM_UP_S
+    for number in itertools.count():
+        if time.monotonic() > warm_at:
+            break
         cycle(engine, group, number)
     yield measure(engine, "cycle 0")
     for number in range(1, cycles + 1):

@@ -2,10 +2,9 @@
 
 import random
 import subprocess
-import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from benchmarks import host
 from benchmarks.measures import cpu_ms_each_second, median_ms, print_head, print_row
 from hostengine.modules.ledger.accounts import KEYS, Account, Entry, Usage
 from hostengine.modules.ledger.file import Batch, LedgerFile
-from tests.harness import Engine, until
+from tests.harness import until
 
 GPUS = 8
 PROCESSES = 64
@@ -31,35 +30,20 @@ main.main()
 """
 
 
-@contextmanager
 def engine_with(folder, pids, has_ledger=True):
-    root = folder / "host"
-    host.build(root, GPUS)
-    for pid in pids:
-        (root / f"proc/{pid}").symlink_to(f"/proc/{pid}")
-    source = folder / "busy.c"
-    source.write_text(f'#define PIDS {{{", ".join(map(str, pids))}}}\n#include "{host.NVML.resolve()}"\n')
-    engine = Engine(folder, "--host-root", root, "-c", 1000, preset=None)
-    if not has_ledger:
-        engine.command[:1] = [sys.executable, "-c", WITHOUT_LEDGER]
-    engine.start(env=host.compile_nvml(root, GPUS, is_hgx=False, source=source))
-    try:
-        until(engine.states, dict.fromkeys(range(GPUS), "ok"))
-        yield engine
-    finally:
-        engine.stop()
+    return host.engine_on(folder, GPUS, pids=pids, program=None if has_ledger else WITHOUT_LEDGER)
 
 
-def fill(file, days):
+def fill(file, days, pods_a_day):
     """Each short pod has a name of its own, and so has its container and its job."""
     today = time.time() // DAY_S * DAY_S
     for day in range(days):
         entries = []
-        for number in range(PODS_A_DAY):
+        for number in range(pods_a_day):
             team = random.randrange(20)
             pod = f"team-{team}/training-sweep-{day}-{number}"
             account = Account(f"user{team}", f"{day}{number:04}", random.randbytes(6).hex(), pod, f"team-{team}", team)
-            first = today - (days - day) * DAY_S + number * DAY_S / PODS_A_DAY
+            first = today - (days - day) * DAY_S + number * DAY_S / pods_a_day
             seconds = random.uniform(5, 120)
             entries.append((account, Entry(first, first + seconds, Usage(seconds, seconds / 2, seconds * 300))))
         file.save(Batch(str(day), entries, {}))
@@ -80,7 +64,7 @@ def compare_cpu(folder, pids):
 def time_reports(folder, pids):
     with engine_with(folder, pids) as engine:
         file = LedgerFile(folder / "full.db")
-        fill(file, DAYS)
+        fill(file, DAYS, PODS_A_DAY)
         file.copy.unlink()
         file.tidy(time.time())
         size_mb = (file.path.stat().st_size + file.copy.stat().st_size) / 1e6

@@ -12,16 +12,16 @@ def family(process):
     return [parent, *parent.children(recursive=True)]
 
 
+def own_cpu_s(pid):
+    """By the process's CPU clock, which counts nanoseconds and keeps the time of threads that have ended."""
+    clock = ctypes.c_int()
+    if ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+        raise psutil.NoSuchProcess(pid)
+    return time.clock_gettime(clock.value)
+
+
 def cpu_s(process):
-    """By each process's CPU clock, which counts nanoseconds and keeps the time of threads that have ended."""
-
-    def clock_of(member):
-        clock = ctypes.c_int()
-        if ctypes.CDLL(None).clock_getcpuclockid(member.pid, ctypes.byref(clock)):
-            raise psutil.NoSuchProcess(member.pid)
-        return clock.value
-
-    return sum(time.clock_gettime(clock_of(member)) for member in family(process))
+    return sum(own_cpu_s(member.pid) for member in family(process))
 
 
 def cpu_ms_each_second(processes, seconds, meanwhile=lambda: None):

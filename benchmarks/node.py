@@ -1,18 +1,14 @@
 """What the rest of the node adds to the cost of its GPUs: `python -m benchmarks.node`."""
 
-import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.host import compile_nvml
+from benchmarks.host import engine_on_h100_node
 from benchmarks.measures import cpu_ms_each_second, memory_mib, print_head, print_row, series_in
-from hostengine.sim import machine
-from tests.harness import Engine, until
 
-GPUS = 8
 SECONDS = 60
 NVML_ALONE = """
 from hostengine import main
@@ -26,25 +22,10 @@ main.main()
 """
 
 
-@contextmanager
-def engine_on_h100_node(folder, has_all_collectors):
-    """The simulator's sysfs, with the compiled NVML."""
-    _, root = machine.prepare(folder / "machine", "h100")
-    engine = Engine(folder, "--host-root", root, "-c", 1000, preset=None)
-    if not has_all_collectors:
-        engine.command[:1] = [sys.executable, "-c", NVML_ALONE]
-    engine.start(env=compile_nvml(folder, GPUS, is_hgx=True))
-    try:
-        until(engine.states, dict.fromkeys(range(GPUS), "ok"))
-        yield engine
-    finally:
-        engine.stop()
-
-
 def main():
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        whole = stack.enter_context(engine_on_h100_node(Path(folder, "whole"), has_all_collectors=True))
-        gpus_alone = stack.enter_context(engine_on_h100_node(Path(folder, "gpus"), has_all_collectors=False))
+        whole = stack.enter_context(engine_on_h100_node(Path(folder, "whole")))
+        gpus_alone = stack.enter_context(engine_on_h100_node(Path(folder, "gpus"), program=NVML_ALONE))
         engines = (whole, gpus_alone)
         processes = [engine.process for engine in engines]
         time.sleep(10)  # For the work of starting to end.

@@ -7,8 +7,14 @@
 
 typedef uintptr_t Gpu; /* Its bus number, which is its index plus one. */
 enum { NOT_SUPPORTED = 3, TIMEOUT = 10, LINK_COUNT = 91, LINK_STATE = 165, FIRST_OF_BLACKWELL = 201, UNSIGNED_64 = 3 };
+enum { MEMORY_TEMP = 82, ENERGY = 83, DATA_TX = 138, DATA_RX = 139 };
 
 void spend(const char *function, int times);
+
+#ifndef CHANGING /* If set, the gauges move by the second and the energy and the traffic rise, as under a load. */
+#define CHANGING 0
+#endif
+#define WOBBLE (CHANGING * (time(0) % 7))
 
 #define CALL(name, body, ...) int nvml##name(__VA_ARGS__) { spend(__func__, 1); body; return 0; }
 #define NUMBER(name, number) CALL(DeviceGet##name, *out = number, Gpu gpu, unsigned *out)
@@ -27,7 +33,7 @@ TEXT(Name, "NVIDIA H100 80GB HBM3 (simulated)")
 TEXT(UUID, "GPU-%08lx-0000-0000-0000-000000000000", gpu)
 NUMBER(Index, gpu - 1)
 NUMBER(MinorNumber, gpu - 1)
-NUMBER(PowerUsage, 71250)
+NUMBER(PowerUsage, 71250 + 1111 * WOBBLE)
 NUMBER(PowerManagementLimit, 700000)
 NUMBER(PcieReplayCounter, 0)
 NUMBER(GraphicsRunningProcesses_v3, 0)
@@ -35,12 +41,12 @@ PAIR(MigMode, 0, 0)
 PAIR(PowerManagementLimitConstraints, 200000, 700000)
 PAIR(EncoderUtilization, 0, 200000)
 PAIR(DecoderUtilization, 0, 200000)
-CALL(DeviceGetTemperature, *out = 34, Gpu gpu, int sensor, unsigned *out)
-CALL(DeviceGetTemperatureV, out[2] = 34, Gpu gpu, int *out)
-CALL(DeviceGetClockInfo, *out = 345, Gpu gpu, int clock, unsigned *out)
+CALL(DeviceGetTemperature, *out = 34 + WOBBLE, Gpu gpu, int sensor, unsigned *out)
+CALL(DeviceGetTemperatureV, out[2] = 34 + WOBBLE, Gpu gpu, int *out)
+CALL(DeviceGetClockInfo, *out = 345 + 15 * WOBBLE, Gpu gpu, int clock, unsigned *out)
 CALL(DeviceGetMaxClockInfo, *out = 1980, Gpu gpu, int clock, unsigned *out)
 CALL(DeviceGetPcieThroughput, *out = 500, Gpu gpu, int direction, unsigned *out)
-CALL(DeviceGetUtilizationRates, out[0] = out[1] = 1, Gpu gpu, unsigned *out)
+CALL(DeviceGetUtilizationRates, out[0] = out[1] = 1 + WOBBLE, Gpu gpu, unsigned *out)
 CALL(DeviceGetMemoryInfo_v2, out[1] = 80ULL << 30; out[2] = out[4] = 1 << 30; out[3] = 78ULL << 30, Gpu gpu, uint64_t *out)
 
 #ifdef PIDS /* These processes are spread evenly over the GPUs. */
@@ -74,6 +80,8 @@ int nvmlDeviceGetFieldValues(Gpu gpu, int count, struct Entry *entries) {
 #else
         entry->value = 0; /* No links, and no errors. */
 #endif
+        if (CHANGING && entry->field == MEMORY_TEMP) entry->value = 40 + WOBBLE;
+        if (CHANGING && (entry->field == ENERGY || entry->field == DATA_TX || entry->field == DATA_RX)) entry->value = 1000 * time(0);
     }
     return 0;
 }
@@ -89,7 +97,7 @@ NUMBER(CurrPcieLinkWidth, 16)
 NUMBER(CurrPcieLinkGeneration, 5)
 NUMBER(MaxPcieLinkGeneration, 5)
 CALL(DeviceGetCurrentClocksEventReasons, *out = 1, Gpu gpu, uint64_t *out)
-CALL(DeviceGetMarginTemperature, out[1] = 53, Gpu gpu, int *out)
+CALL(DeviceGetMarginTemperature, out[1] = 53 - WOBBLE, Gpu gpu, int *out)
 CALL(DeviceGetGpuFabricInfoV, out[28] = 3, Gpu gpu, unsigned char *out)
 CALL(DeviceGetSramEccErrorStatus, , Gpu gpu, void *out)
 CALL(DeviceGetUnrepairableMemoryFlag_v1, , Gpu gpu, void *out)

@@ -4,7 +4,7 @@ import argparse
 import math
 import re
 
-from dcgmi_py.client import LEASE_WAIT_S
+from dcgmi_py.defaults import LEASE_WAIT_S
 from dcgmi_py.exits import Exit, Failure
 from dcgmi_py.locations import API_PORT, is_loopback, split_address
 

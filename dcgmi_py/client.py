@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Generator, Sequence
 from urllib.parse import quote
 
+from dcgmi_py.defaults import LEASE_WAIT_S
 from dcgmi_py.errors import ClientError, Refused
 from dcgmi_py.transport import Transport
 
@@ -19,7 +20,6 @@ CONFIG_EXTRA_S = 120
 MESSAGE_S = 30
 DAEMONS_S = 300  # After a reset, for the daemons to start and the GPUs to join the fabric.
 OPERATION_S = 120
-LEASE_WAIT_S = 300  # An attach or a detach waits this long for a multi-node diagnostic, unless told otherwise.
 
 
 class Client:

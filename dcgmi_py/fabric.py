@@ -3,12 +3,12 @@
 import os
 import re
 import stat
-import subprocess
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from dcgmi_py import captured
 from dcgmi_py.kernel_files import read_text
 
 FABRIC_MANAGER = "nv-fabricmanager"
@@ -142,26 +142,14 @@ def may_have_switch_bridge(root: Path) -> bool:
 def has_imex_domain(root: Path) -> bool:
     """The host lists the nodes of one."""
     try:
-        return bool(_IMEX_NODE.search(read_text(f"{root}/{IMEX_NODES}")))
+        return (root / IMEX_NODES).is_file() and bool(_IMEX_NODE.search(read_text(f"{root}/{IMEX_NODES}")))
     except OSError:
         return False
 
 
 def run_program(program: Path, *arguments: str, timeout_s: float) -> str:
     """Its output, whatever its exit code. Raises OSError."""
-    try:
-        return subprocess.run(
-            [program, *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env={"PATH": os.defpath},
-            cwd="/",
-            timeout=timeout_s,
-            errors="replace",
-        ).stdout
-    except subprocess.TimeoutExpired:
-        raise TimeoutError(f"{program} gave no answer in {timeout_s:g} s") from None
+    return captured.run([program, *arguments], timeout_s, env={"PATH": os.defpath}, cwd="/", joins_errors=True).stdout
 
 
 @lru_cache(maxsize=16)

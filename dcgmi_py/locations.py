@@ -6,7 +6,10 @@ import socket
 import stat
 import zlib
 
+from dcgmi_py.bounded import read_bytes
+
 API_PORT = 5555
+TOKEN_BYTES = 4096
 SYSTEM_STATE_DIR = "/var/lib/hostengine"
 SOCKET = "/run/hostengine/socket"
 REMOTE_SCHEMES = ("ssh", "kubectl")
@@ -46,8 +49,7 @@ def is_private(folder: str) -> bool:
 
 def read_token(path: str) -> str:
     """The token in a file, which may have a byte order mark. Raises OSError or ValueError."""
-    with open(path, encoding="utf-8-sig", errors="replace") as file:
-        return checked_token(file.read(4096), path)
+    return checked_token(read_bytes(path, TOKEN_BYTES, waits_for_pipe=True).decode("utf-8-sig", "replace"), path)
 
 
 def checked_token(text: str, origin: str) -> str:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 import gc
 import os
-import signal
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from importlib import import_module
 
 from dcgmi_py import Client, ClientError, Refused, Unreachable, __version__
@@ -16,11 +16,12 @@ from dcgmi_py.commands import COMMANDS, summary_of
 from dcgmi_py.exits import ErrorExit, Exit, Failure, exit_for, not_started
 from dcgmi_py.locations import REMOTE_SCHEMES, local_engine, read_token
 from dcgmi_py.output import expect_json, note_simulation
+from dcgmi_py.terminal import filtered_output, without_controls
 from dcgmi_py.version import dcgm_version
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import NoReturn
+    from typing import Any, NoReturn
 
 HOST_HELP = (
     "HOST[:PORT], https://HOST[:PORT], unix://PATH, ssh://[USER@]HOST or kubectl://NAMESPACE/POD; "
@@ -28,9 +29,25 @@ HOST_HELP = (
 )
 CONNECTION_FLAGS = ("--host", "--token-file", "--ca-file", "--cert-file", "--key-file")
 RUN_ON_THE_NODE = ("doctor", "maintenance", "run")  # They look at their own machine, or start a program on it.
+# As a shell reports SIGINT and SIGPIPE.
+INTERRUPTED = 130
+BROKEN_PIPE = 141
 
 
 class Parser(argparse.ArgumentParser):
+    """argparse makes a formatter for each flag, which imports shutil for the terminal's width. Only help needs that."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=partial(argparse.HelpFormatter, width=80), **options)
+
+    def format_usage(self) -> str:
+        self.formatter_class = argparse.HelpFormatter
+        return super().format_usage()
+
+    def format_help(self) -> str:
+        self.formatter_class = argparse.HelpFormatter
+        return super().format_help()
+
     def error(self, message: str) -> NoReturn:
         with suppress(OSError):  # As argparse does: the exit code must not depend on stderr.
             print(f"PARSE ERROR: {message}\n{self.format_usage()}", end="", file=sys.stderr)
@@ -49,9 +66,9 @@ def main(as_dcgmi: bool = False) -> None:
             _run(words, as_dcgmi)
         sys.stdout.flush()
     except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+        sys.exit(INTERRUPTED)
     except BrokenPipeError:  # As in `dcgmi_py dmon | head`.
-        os._exit(128 + signal.SIGPIPE)
+        os._exit(BROKEN_PIPE)
     except OSError as error:
         print(f"Error: cannot write the output: {error.strerror}", file=sys.stderr, flush=True)
         os._exit(Exit.GENERIC_ERROR)
@@ -73,10 +90,10 @@ def _exiting_on_errors() -> Iterator[None]:
     try:
         yield
     except (Failure, ClientError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(without_controls(f"Error: {error}"), file=sys.stderr)
         raise ErrorExit(_exit_code(error), str(error)) from None
     except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+        sys.exit(INTERRUPTED)
 
 
 def _run(words: list[str], as_dcgmi: bool) -> None:
@@ -86,7 +103,7 @@ def _run(words: list[str], as_dcgmi: bool) -> None:
         print(dcgm_version(heading) if as_dcgmi else f"dcgmi_py  version: {__version__}")
         return
     if name in ("--help", "-h"):
-        lines = "".join(f"  {command:<12}{summary_of(command)}\n" for command in COMMANDS)
+        lines = "".join(f"  {command:<14}{summary_of(command)}\n" for command in COMMANDS)
         print(f"usage: dcgmi_py SUBCOMMAND [--host HOST[:PORT]] ...\n\n{lines}\nEach subcommand has its own --help.")
         sys.exit(0 if words else Exit.PARSE_ERROR)
     if name not in COMMANDS:
@@ -135,7 +152,8 @@ def _run_command(name: str, words: list[str]) -> None:
         key_file=arguments.key_file,
     )
     try:
-        command.run(client, arguments)
+        with filtered_output():
+            command.run(client, arguments)
     finally:
         note_simulation(client)
 

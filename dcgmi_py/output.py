@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 
 from dcgmi_py.client import Client
+from dcgmi_py.terminal import unfiltered, without_controls
 
 Row = tuple[str, Sequence[str]]  # A label, and the lines of its value.
 
@@ -51,7 +52,7 @@ def note_leases(client: Client, wait_s: int) -> None:
 def progress(text: str) -> None:
     """One line on a terminal, which the next replaces."""
     if sys.stderr.isatty():
-        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+        print(f"\r\x1b[K{without_controls(text)}", end="", file=unfiltered(sys.stderr), flush=True)
 
 
 def print_json(value: object) -> None:

@@ -20,11 +20,13 @@ POLL_S = 0.5
 
 def this_process() -> dict[str, object]:
     """The `process` of a request. The reservation lasts until this one has ended, and all that inherit its memfd."""
-    import ctypes  # A Python that is built for an old libc, as conda's is, lacks `os.memfd_create`.
+    from dcgmi_py import memfd  # Spares other commands the import of ctypes.
 
     key = os.urandom(16).hex()
-    if ctypes.CDLL(None, use_errno=True).memfd_create((RESERVATION_MEMFD + key).encode(), 0) < 0:
-        raise Failure(Exit.GENERIC_ERROR, f"cannot open a reservation's memfd: {os.strerror(ctypes.get_errno())}")
+    try:
+        memfd.create(RESERVATION_MEMFD + key, flags=0)
+    except OSError as error:
+        raise Failure(Exit.GENERIC_ERROR, f"cannot open a reservation's memfd: {error.strerror}") from None
     started = int(read_text("/proc/self/stat").rpartition(")")[2].split()[19])
     return {"pid": os.getpid(), "started": started, "key": key}
 

@@ -2,10 +2,10 @@
 
 import os
 import re
-import stat
 from collections.abc import Callable
 
-FILE_BYTES = 2**20
+from dcgmi_py.bounded import FILE_BYTES, read_bytes
+
 BAD_BYTE = "\N{REPLACEMENT CHARACTER}"
 NOT_UTF8 = "this is not UTF-8 text: save the file as UTF-8"
 
@@ -24,20 +24,12 @@ def read_text(
     With errors="replace", a byte that is not UTF-8 becomes BAD_BYTE. That is for files with comments: the caller
     then refuses it where it would change the meaning.
     """
-    more_flags = 0
-    if not waits_for_pipe:
-        more_flags |= os.O_NONBLOCK
-    if not follows_link:
-        more_flags |= os.O_NOFOLLOW
     try:
-        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | more_flags)) as file:
-            if not (waits_for_pipe or stat.S_ISREG(os.fstat(file.fileno()).st_mode)):
-                raise failure(f"{path} is not an ordinary file")
-            data = file.read(limit + 1)
+        data = read_bytes(path, limit, waits_for_pipe=waits_for_pipe, follows_link=follows_link)
     except OSError as error:
         raise failure(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > limit:
-        raise failure(f"{path} is over the limit of {limit // 1024} KiB")
+    except ValueError as error:
+        raise failure(str(error)) from None
 
     def place(offset: int) -> str:
         return f"{path}, line {len(data[: offset + 1].splitlines())}"

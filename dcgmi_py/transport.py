@@ -7,7 +7,7 @@ import os
 import socket
 import ssl
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from enum import Enum, auto
 from functools import lru_cache
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
@@ -206,12 +206,8 @@ class Transport:
         try:
             if tunnel:
                 connection.sock = tunnel.link.dup()
-            elif self._socket_path:
-                connection.sock = socket.socket(socket.AF_UNIX)
-                connection.sock.settimeout(connection.timeout)
-                connection.sock.connect(self._socket_path)
             else:
-                connection.connect()
+                self._connect(connection)
             connection.sock.settimeout(min(self._timeout_s, LONGEST_S))
             token, token_file = self._credential(connection, token_use) or (None, None)
             headers = {"Authorization": f"Bearer {token}"} if token else {}
@@ -245,6 +241,18 @@ class Transport:
             return HTTPConnection(self._host, self._port, timeout=timeout_s)
         context = _tls_context(self._ca_file, self._cert_file, self._key_file)
         return HTTPSConnection(self._host, self._port, timeout=timeout_s, context=context)
+
+    def _connect(self, connection: HTTPConnection) -> None:
+        if self._socket_path:
+            connection.sock = socket.socket(socket.AF_UNIX)
+            connection.sock.settimeout(connection.timeout)
+            connection.sock.connect(self._socket_path)
+        elif self._uses_tls or not self._host.isascii():
+            connection.connect()
+        else:  # As bytes, the name needs no IDNA codec, which takes longer to load than a request.
+            name: Any = self._host.encode()
+            connection.sock = socket.create_connection((name, self._port), connection.timeout)
+            connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def _explain(self, error: Exception) -> str:
         if isinstance(error, ConnectionRefusedError | FileNotFoundError):
@@ -303,13 +311,20 @@ def _tls_context(ca_file: str | None, cert_file: str | None, key_file: str | Non
 
 @lru_cache(maxsize=8)
 def _load_tls(ca_file: str | None, cert_file: str | None, key_file: str | None, changed: object) -> ssl.SSLContext:
+    from dcgmi_py import pem  # Spares a command without TLS the import of ctypes.
+
+    def read(what: str, path: str) -> str:
+        return pem.read(path, lambda cause: ClientError(f"cannot load the {what}: {cause}"))
+
     try:
-        context = ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        raise ClientError(f"cannot load the CA file {ca_file}: {error}") from None
+        with pem.as_file(read("CA file", ca_file)) if ca_file else nullcontext() as path:
+            context = ssl.create_default_context(cafile=path)
+    except ssl.SSLError:
+        raise ClientError(f"cannot load the CA file {ca_file}: it is not a PEM certificate") from None
     try:
         if cert_file:
-            context.load_cert_chain(cert_file, key_file)
+            key = read("key", key_file) if key_file else ""
+            pem.load_certificate(context, read("certificate", cert_file), key, password=None)
     except OSError as error:
         raise ClientError(f"cannot load the certificate {cert_file} and its key: {error}") from None
     return context

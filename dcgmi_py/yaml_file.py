@@ -1,7 +1,7 @@
 """The one YAML loader, for the engine and the client.
 
-Every value stays text, or the PCI id 20e1 would be the number 200. Each knows its line, for error messages. Aliases are
-followed only as far as the caller reads, so a small file cannot expand into a huge one.
+Every value stays text, or the PCI id 20e1 would be the number 200. Each knows its line, for error messages. Aliases
+count as what they stand for, so a small file cannot expand into a huge one.
 """
 
 from __future__ import annotations
@@ -178,9 +178,13 @@ def parse_all(text: str, file_name: str) -> list[Value]:
     """The documents that are not empty, or else one empty document."""
     import yaml
 
+    from dcgmi_py.yaml_loader import BoundedLoader, OverLimit
+
     file = YamlFile(file_name)
     try:
-        documents = [file.value("", node) for node in yaml.compose_all(text, yaml.SafeLoader)]
+        documents = [file.value("", node) for node in yaml.compose_all(text, BoundedLoader)]
+    except OverLimit as error:  # Another program may well read it, so it is not malformed.
+        raise UnusableFile(f"{file_name}:{error.line}: the file is over the limit of {error.limit}") from None
     except yaml.MarkedYAMLError as error:  # Its own text is not shown: it quotes the line, which may hold a secret.
         place = file_name
         if error.problem_mark:
@@ -190,8 +194,8 @@ def parse_all(text: str, file_name: str) -> list[Value]:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise MalformedFile(f"{file_name}:{line}: character {error.character:#x} is not allowed") from None
-    except (RecursionError, ValueError, OverflowError):
-        raise MalformedFile(f"{file_name}: it is nested too deeply, or has an impossible escape") from None
+    except (ValueError, OverflowError):
+        raise MalformedFile(f"{file_name}: it has an impossible escape") from None
     return [document for document in documents if document] or [Value(f"{file_name}:1:1", file, "", None)]
 
 

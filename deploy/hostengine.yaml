@@ -12,7 +12,7 @@ expect:
     pcie_generation: 5
     pcie_width: 16
 
-# These change the GPUs, at each boot, attach, reset and reload. docs/config.md has the keys.
+# These change the GPUs, at each boot, attach, reset and reload. docs/settings.md has the keys.
 settings:
   - {gpus: all, persistence_mode: true}
   # - {model: H100, power_limit_w: 500, on_drift: undo}

@@ -26,19 +26,19 @@ from hostengine.daemon import StartError
 from hostengine.daemon.dcgm import NO_REST, DcgmLoader, for_loopback_only
 from hostengine.daemon.local import LocalSocket
 from hostengine.daemon.logs import start_logging
-from hostengine.daemon.ports import MetricsPort, listen, load_tls
+from hostengine.daemon.ports import MetricsPort, listen, load_tls, load_web_config
 from hostengine.daemon.reload import Reloader
 from hostengine.daemon.scheduler import create_scheduler
 from hostengine.daemon.systemd import Systemd
 from hostengine.engine import About, Engine
-from hostengine.export import ExportError, counters, web
+from hostengine.export import ExportError, counters
 from hostengine.export.arrivals import ARRIVALS
 from hostengine.export.page import Page
 from hostengine.hotplug.sysfs import Sysfs
 from hostengine.modules import TABLES, Commands, Modules
 from hostengine.options import Options, parse
 from hostengine.services import Services
-from hostengine.sim import machine
+from hostengine.sim import SimulationError
 from hostengine.store import StoreError
 from hostengine.store.database import Database
 from hostengine.store.folder import Folder
@@ -62,7 +62,7 @@ def main() -> None:
     logs = start_logging(bool(options.simulate), options.log_as_json, options.debug)
     try:
         uvloop.run(_run(options))
-    except (StartError, StoreError, ExportError, machine.SimulationError) as error:
+    except (StartError, StoreError, ExportError, SimulationError) as error:
         sys.exit(f"hostengine: {error}")
     finally:
         logs.stop()
@@ -75,7 +75,7 @@ def _check(options: Options) -> None:
         if not export.inline_counters:
             counters.load(export.counters or counters.DEFAULT_FILE)
         if export.web_config:
-            web.load(export.web_config)
+            load_web_config(export.web_config)
         if options.tls_cert:
             load_tls(options.tls_cert, options.tls_key, options.tls_admin_ca)
     except (StartError, ExportError) as error:
@@ -148,7 +148,6 @@ async def _run(options: Options) -> None:
         local_socket.close()
         for task in running:
             task.cancel()
-    logging.getLogger("uvicorn").setLevel(logging.CRITICAL)  # It reports each open stream that is now cancelled.
 
 
 async def _notify_ready(systemd: Systemd, modules: Modules) -> None:
@@ -190,6 +189,8 @@ def _create_engine(options: Options, state: Folder, socket_path: str | None) -> 
     root = options.host_root
     driver = [*PYTHON, "hostengine.driver"]
     if options.simulate:
+        from hostengine.sim import machine
+
         folder, root = machine.prepare(options.state_dir, options.simulate)
         state.on_remade.append(partial(machine.prepare, options.state_dir, options.simulate))
         driver = [*PYTHON, "hostengine.sim.driver", str(root)]

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from itertools import cycle, islice
 from pathlib import Path
 
 import httpx
@@ -19,6 +20,7 @@ from hostengine.sim import machine
 PROJECT = Path(__file__).parents[1]
 STRANGER = (sys.executable, PROJECT / "tests/stranger.py")  # A wrapper for the engine.
 TEMP, POWER, POWER_LIMIT = 150, 155, 160
+OWN_PORTS = 400
 
 
 def command(name):
@@ -38,23 +40,22 @@ def until(probe, expected=True, seconds=30, pause_s=0.05):
 
 def free_address():
     """Each test process takes ports in turn from its own range, below those that the kernel gives to clients."""
-    for port in _PORTS:
+    for port in islice(_PORTS, OWN_PORTS):
         with socket.socket() as probe:
             if probe.connect_ex(("127.0.0.1", port)):
                 return f"127.0.0.1:{port}"
     raise AssertionError("no port is free")
 
 
-def _own_ports(count=400):
+def _own_ports():
     """An abstract socket's name claims the range against other test runs, until this process ends."""
     with socket.socket(socket.AF_UNIX) as claim:
-        for first in range(20_000, 32_000, count):
+        for first in range(20_000, 32_000, OWN_PORTS):
             try:
                 claim.bind(f"\0hostengine-test-ports-{first}")
             except OSError:
                 continue
-            yield from range(first, first + count)
-            return
+            yield from cycle(range(first, first + OWN_PORTS))
 
 
 _PORTS = _own_ports()
@@ -88,7 +89,7 @@ class Engine:
 
     @property
     def client(self):
-        return Client(self.address, token=self.token)
+        return Client(self.address, token=self.token, timeout_s=30)
 
     @property
     def log(self):
@@ -115,7 +116,7 @@ class Engine:
     def stop(self):
         self.process.terminate()
         try:
-            return self.process.wait(5)
+            return self.process.wait(30)
         finally:
             self.kill()
 
@@ -196,8 +197,23 @@ def reboot(simulated):
     simulated.set_boot_id()
 
 
+def fill_disk(engine, folder):
+    """The folder is a small file system in the engine's own mounts. Returns the file that fills it."""
+    disk = Path(f"/proc/{engine.process.pid}/root{folder}")
+    filler = disk / "filler"
+
+    def is_full():
+        with pytest.raises(OSError, match="No space"), filler.open("ab") as file:
+            file.write(bytes(2**21))
+        # A write that is under way gives the room of its journal back when it ends.
+        return not any(disk.glob("*-journal")) and not shutil.disk_usage(disk).free
+
+    until(is_full)
+    return filler
+
+
 def run(words, exits=0, **options):
-    done = subprocess.run([str(word) for word in words], capture_output=True, text=True, timeout=60, **options)
+    done = subprocess.run([str(word) for word in words], capture_output=True, text=True, timeout=180, **options)
     assert done.returncode == exits, f"{words} exited with {done.returncode}: {done.stdout} {done.stderr}"
     assert "Traceback" not in done.stderr, done.stderr
     return done

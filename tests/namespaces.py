@@ -3,8 +3,10 @@
 import ctypes
 import fcntl
 import os
+import shlex
 import socket
 import struct
+import sys
 from pathlib import Path
 
 CLONE_NEWNS, CLONE_NEWUSER, CLONE_NEWNET = 0x20000, 0x10000000, 0x40000000
@@ -21,3 +23,15 @@ def enter():
     with socket.socket() as link:
         fcntl.ioctl(link, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
     return outer
+
+
+def mounts_for_other_users():
+    """Python and the project may be in a home that others cannot enter. These commands cover it, and put them back."""
+    needed = sorted({Path(path).resolve() for path in (sys.base_prefix, sys.prefix, Path(__file__).parents[1])})
+    closed = {parent for path in needed for parent in path.parents if not parent.stat().st_mode & 0o001}
+    for path in needed:
+        yield shlex.join(["mount", "--mkdir", "--bind", str(path), f"/run/kept{path}"])
+    for folder in sorted(closed):
+        yield shlex.join(["mount", "--mkdir", "-t", "tmpfs", "-o", "mode=755", "none", str(folder)])
+    for path in needed:
+        yield shlex.join(["mount", "--mkdir", "--bind", f"/run/kept{path}", str(path)])

@@ -2,11 +2,9 @@
 
 import os
 import socket
-import subprocess
-import tempfile
 from xml.etree import ElementTree
 
-from dcgmi_py import types
+from dcgmi_py import captured, types
 from dcgmi_py.locations import API_PORT, is_loopback, split_address
 from dcgmi_py.remote import is_remote
 
@@ -38,26 +36,18 @@ def _is_local(address: str | None) -> bool:
 
 def query(deadline_s: float = DEADLINE_S) -> ElementTree.Element:
     """The report, with each process's name cut down to its program."""
-    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
-        try:
-            process = subprocess.Popen(
-                ["nvidia-smi", "-q", "-x"], stdin=subprocess.DEVNULL, stdout=output, stderr=errors
-            )
-            code = process.wait(deadline_s)
-        except OSError as error:
-            raise NoReport(f"cannot start nvidia-smi: {error.strerror}") from None
-        except subprocess.TimeoutExpired:
-            process.kill()  # It is not waited for: one that is stuck in the kernel outlives this.
-            raise NoReport(f"nvidia-smi did not answer within {deadline_s:g} s") from None
-        output.seek(0)
-        errors.seek(0)
-        text = output.read()
-        complaint = (errors.read() or text).decode(errors="replace").strip().partition("\n")[0]
     try:
-        report = ElementTree.fromstring(text.decode(errors="replace"))
+        done = captured.run(["nvidia-smi", "-q", "-x"], deadline_s)
+    except TimeoutError as error:
+        raise NoReport(str(error)) from None
+    except OSError as error:
+        raise NoReport(f"cannot run nvidia-smi: {error.strerror}") from None
+    try:
+        report = ElementTree.fromstring(done.stdout)
     except ElementTree.ParseError:
+        complaint = (done.stderr or done.stdout).strip().partition("\n")[0]
         said = "its XML is damaged" if complaint.startswith("<") else complaint[:200]
-        raise NoReport(f"nvidia-smi ended with {code}, and gave no report: {said}") from None
+        raise NoReport(f"nvidia-smi ended with {done.returncode}, and gave no report: {said}") from None
     for name in report.iter("process_name"):  # A program that sets its own title shows its arguments here.
         name.text = os.path.basename(next(iter((name.text or "").split()), ""))
     return report

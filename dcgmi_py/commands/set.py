@@ -9,7 +9,8 @@ from functools import partial
 
 from dcgmi_py import Client
 from dcgmi_py.arguments import add_format, require, whole_number
-from dcgmi_py.client import LEASE_WAIT_S, OPERATION_S
+from dcgmi_py.client import OPERATION_S
+from dcgmi_py.defaults import LEASE_WAIT_S
 from dcgmi_py.output import note, note_leases, print_json
 from dcgmi_py.restore_check import not_restored
 

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import IO, Any, TypedDict
 
 from dcgmi_py.arguments import require
+from dcgmi_py.bounded import size_text
 from dcgmi_py.diagnostics.processes import PYTHON, last_lines, running
 from dcgmi_py.diagnostics.rank import HEARTBEAT, MARK
 from dcgmi_py.exits import Exit, Failure
@@ -22,6 +23,7 @@ from dcgmi_py.signals import catching_signals
 MAX_HOSTS = 1024  # The longest list that an engine takes.
 LAUNCH_S = 120
 LEAST_SILENCE_S = 10
+UNREAD_BYTES = 64 * 2**20
 SLACK_S = 420  # Beyond time_to_run. The engines' own deadlines come first.
 
 _ENTRY = re.compile(r"([A-Za-z0-9][A-Za-z0-9._-]*)(?::([0-9]{1,5}))?(?:=([0-9]+(?:-[0-9]+)?(?:,[0-9]+(?:-[0-9]+)?)*))?")
@@ -74,7 +76,10 @@ def command_line(
 
 
 def _read_from(file: IO[bytes], offset: int) -> bytes:
-    return os.pread(file.fileno(), os.fstat(file.fileno()).st_size - offset, offset)
+    unread = os.fstat(file.fileno()).st_size - offset
+    if unread > UNREAD_BYTES:
+        raise Failure(Exit.SPAWN_FAILED, f"the launcher's output is over the limit of {size_text(UNREAD_BYTES)}")
+    return os.pread(file.fileno(), unread, offset)
 
 
 class Heartbeats:
@@ -117,9 +122,8 @@ def launch(command: Sequence[str], hosts: Sequence[HostEntry], lease_s: float) -
                 elapsed = time.monotonic() - start
                 whole_lines = _read_from(output, offset).rpartition(b"\n")[0]
                 offset += len(whole_lines)
-                for line in whole_lines.decode(errors="replace").splitlines():
-                    if line.startswith(MARK):
-                        state |= json.loads(line.removeprefix(MARK))
+                for news in re.findall(f"^{re.escape(MARK)}(.*)", whole_lines.decode(errors="replace"), re.M):
+                    state |= json.loads(news)
                 if settings := state.get("settings"):
                     allowed_s = max(settings["deadline"], settings["time_to_run"]) + LAUNCH_S + SLACK_S
                 progress(f"{state['phase']}: {elapsed:.0f} s")

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from dcgmi_py.doctor.cdi_format import OLDEST, Version
 from dcgmi_py.doctor.host import HostFiles
 
+PROGRAM_BYTES = 256 * 2**20
 NO_CDI = (0, 0, 0)
 NAMES = {"dockerd": "Docker", "podman": "Podman", "crio": "CRI-O"}
 # What the first release with CDI took. Podman's had a draft of the library, which knew no versions.
@@ -39,7 +40,8 @@ def of_program(host: HostFiles, program: str) -> Support:
     # k3s only unpacks its runtime, and a link under another name leads to a launcher, such as snap.
     if path and path.name == program and program != "k3s":
         with suppress(OSError):
-            code = path.read_bytes()
+            if path.stat().st_size <= PROGRAM_BYTES:
+                code = path.read_bytes()
     checks = re.findall(LIBRARY + rb"(?:pkg/cdi|specs-go)\.requiresV([0-9])([0-9]{1,2})([0-9])", code)
     if checks:
         newest = max(tuple(map(int, digits)) for digits in checks)

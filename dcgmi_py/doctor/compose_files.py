@@ -169,7 +169,7 @@ def _one_or_more(value: Value) -> list[Value]:
 
 def _file(folder: Path, path: Value) -> Path:
     file = Path(os.path.normpath(folder / path.required().text()))
-    if not os.path.isfile(file) and file != Path(os.devnull):
+    if not os.path.exists(file) or os.path.isdir(file):
         raise path.malformed(f"names {file}, and there is no such file")
     return file
 

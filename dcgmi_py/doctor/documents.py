@@ -3,10 +3,9 @@
 import json
 from pathlib import Path
 
+from dcgmi_py.doctor.host import FILE_BYTES
 from dcgmi_py.text import read_text
 from dcgmi_py.yaml_file import MalformedFile, UnusableFile, Value, only_document, parse_all
-
-FILE_BYTES = 4 * 2**20
 
 
 def read(path: Path) -> Value:

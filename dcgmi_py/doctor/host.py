@@ -3,6 +3,10 @@
 import os
 from pathlib import Path
 
+from dcgmi_py.bounded import read_bytes
+from dcgmi_py.text import normalize
+
+FILE_BYTES = 4 * 2**20
 MAX_LINKS = 40
 PROGRAMS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin", "/usr/local/nvidia/toolkit")
 _MULTIARCH = f"{os.uname().machine}-linux-gnu"
@@ -44,8 +48,8 @@ class HostFiles:
 
     def text(self, name: str) -> str | None:
         try:
-            return self.path(name).read_text(errors="replace").strip()
-        except OSError:
+            return normalize(read_bytes(self.path(name), FILE_BYTES).decode(errors="replace")).strip()
+        except (OSError, ValueError):
             return None
 
     def names(self, folder: str) -> list[str]:

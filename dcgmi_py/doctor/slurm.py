@@ -4,9 +4,11 @@ import os
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatch
+from pathlib import Path
 
 from dcgmi_py.doctor.findings import DoctorFinding
-from dcgmi_py.doctor.host import HostFiles
+from dcgmi_py.doctor.host import FILE_BYTES, HostFiles
+from dcgmi_py.text import read_text
 
 FOLDERS = ("/run/slurm/conf", "/etc/slurm", "/etc/slurm-llnl", "/usr/local/etc")
 HOOKS = ("prolog", "epilog", "healthcheckprogram")
@@ -23,7 +25,11 @@ def check(host: HostFiles) -> Iterator[DoctorFinding]:
     path = next(filter(host.has, paths), None)
     if path is None:
         return
-    pairs = list(_settings_in(host, path, INCLUDE_DEPTH))
+    try:
+        pairs = list(_settings_in(host, path, INCLUDE_DEPTH, set()))
+    except ValueError as error:
+        yield DoctorFinding("slurm", "warning", f"the hooks' settings were not checked: {error}", "Mend that file")
+        return
     hooks = {key for key, value in pairs if key in HOOKS and _names_our_script(host, value)}
     if not hooks:
         return
@@ -53,12 +59,17 @@ def _problems(hooks: set[str], settings: dict[str, str]) -> Iterator[tuple[str, 
         yield never_resumed, "Set HealthCheckNodeState=ANY"
 
 
-def _settings_in(host: HostFiles, path: str, depth: int) -> Iterator[tuple[str, str]]:
-    text = re.sub(r"#.*", "", host.text(path) or "").replace("\\\n", "")
+def _settings_in(host: HostFiles, path: str, depth: int, seen: set[Path]) -> Iterator[tuple[str, str]]:
+    """Each file is read once, however often it is included. Raises ValueError."""
+    file = host.path(path)
+    if file in seen or not os.access(file, os.R_OK):
+        return
+    seen.add(file)
+    text = re.sub(r"#.*", "", read_text(file, ValueError, FILE_BYTES, errors="replace")).replace("\\\n", "")
     for line in text.splitlines():
         included = re.match(r"\s*include\s+(\S+)", line, re.IGNORECASE)
         if included and depth:
-            yield from _settings_in(host, os.path.join(os.path.dirname(path), included[1]), depth - 1)
+            yield from _settings_in(host, os.path.join(os.path.dirname(path), included[1]), depth - 1, seen)
         for key, value in re.findall(r'(\w+)\s*=\s*"?([^\s"]+)', line):
             yield key.lower(), value
 

@@ -5,7 +5,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from dcgmi_py.doctor.documents import FILE_BYTES
+from dcgmi_py.bounded import size_text
+from dcgmi_py.doctor.host import FILE_BYTES
 from dcgmi_py.text import read_text
 from dcgmi_py.yaml_file import MalformedFile, UnusableFile
 
@@ -25,12 +26,16 @@ def load(
     variables = {**(earlier or {}), **environment}
     # Compose takes any bytes here, and most variables have nothing to do with GPUs.
     text = read_text(file, UnusableFile, FILE_BYTES, errors="replace") if os.path.isfile(file) else ""
+    characters = 0
     for setting in _SETTING.finditer(text):
         name, literal, quoted, plain = setting.groups()
         plain = re.split(r"[ \t]#", plain or "")[0].rstrip(" \t")
         try:
             if name not in environment:
                 variables[name] = literal or expand(quoted or plain, variables)
+                characters += len(variables[name])
+            if characters > FILE_BYTES:
+                raise ValueError(f"takes the file over the limit of {size_text(FILE_BYTES)}, with its variables put in")
         except ValueError as error:
             line = text.count("\n", 0, setting.start()) + 1
             raise MalformedFile(f"{file}:{line}: {name} {error}") from None
@@ -57,8 +62,8 @@ def expand(text: str, variables: Mapping[str, str]) -> str:
         value = _substitute(use["name"], use["sign"], text[use.end() : brace], variables)
         end = brace + 1
     expanded = text[: use.start()] + value + expand(text[end:], variables)
-    if len(expanded) > FILE_BYTES:
-        raise ValueError("grows too long")  # Each line of a .env file can double it.
+    if len(expanded) > FILE_BYTES:  # Each line of a .env file can double it.
+        raise ValueError(f"grows too long, over the limit of {size_text(FILE_BYTES)}")
     return expanded
 
 

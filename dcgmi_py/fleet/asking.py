@@ -15,6 +15,7 @@ from dcgmi_py.exits import Exit, exit_for
 from dcgmi_py.fleet.hosts import Host
 from dcgmi_py.fleet.rows import Row, row_of, unreachable
 from dcgmi_py.remote import is_remote
+from dcgmi_py.terminal import unfiltered
 
 Question = Callable[[Client], Row]
 
@@ -97,6 +98,6 @@ def _progress(total: int) -> Iterator[Callable[[], None]]:
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
     columns = (BarColumn(), MofNCompleteColumn(), "hosts", TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+    with Progress(*columns, console=Console(file=unfiltered(sys.stderr)), transient=True) as bar:
         task = bar.add_task("", total=total)
         yield lambda: bar.advance(task)

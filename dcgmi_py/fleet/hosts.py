@@ -3,13 +3,13 @@
 import argparse
 import os
 import re
-import subprocess
 from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
 from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 
+from dcgmi_py import captured
 from dcgmi_py.arguments import require
 from dcgmi_py.exits import Exit, Failure
 from dcgmi_py.locations import API_PORT, is_loopback, split_address
@@ -144,13 +144,11 @@ def _engine_pods(namespace: str) -> dict[str, str]:
 
 def _kubectl(*words: str) -> str:
     try:
-        done = subprocess.run(
-            ["kubectl", "get", *words], stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=KUBECTL_S
-        )
+        done = captured.run(["kubectl", "get", *words], KUBECTL_S)
+    except TimeoutError:
+        raise Failure(Exit.TIMEOUT, f"kubectl did not answer in {KUBECTL_S} s") from None
     except OSError as error:
         raise Failure(Exit.GENERIC_ERROR, f"cannot run kubectl: {error.strerror}") from None
-    except subprocess.TimeoutExpired:
-        raise Failure(Exit.TIMEOUT, f"kubectl did not answer in {KUBECTL_S} s") from None
     if done.returncode:
         last_line = done.stderr.strip().rpartition("\n")[2]
         raise Failure(Exit.GENERIC_ERROR, f"kubectl exited with {done.returncode}: {last_line}")

@@ -24,6 +24,7 @@ DRAIN_ON_FAILURE = (
     'scontrol update nodename="$SLURMD_NODENAME" state=drain reason="fleet maintenance exited with $code"; exit $code'
 )
 POLL_S = 0.2
+LINE_CHARACTERS = 65_536  # A longer line is shown in pieces.
 
 
 def batches(fleet: Fleet, canary: str | None, size: int) -> list[list[Host]]:
@@ -48,8 +49,9 @@ def command_for(host: Host, arguments: argparse.Namespace) -> list[str]:
     if is_remote(address):
         return Remote(address).command("maintenance", words)
     if address.startswith("unix://") or is_loopback(_machine_of(address)):
-        token = [f"--token-file={arguments.token_file}"] if arguments.token_file else []
-        return [sys.executable, "-P", "-m", "dcgmi_py", "maintenance", f"--host={address}", *token, *words]
+        files = {name: getattr(arguments, f"{name}_file") for name in ("token", "ca", "cert", "key")}
+        credentials = [f"--{name}-file={path}" for name, path in files.items() if path]
+        return [sys.executable, "-P", "-m", "dcgmi_py", "maintenance", f"--host={address}", *credentials, *words]
     machine = _machine_of(address)
     return Remote(f"ssh://[{machine}]" if ":" in machine else f"ssh://{machine}").command("maintenance", words)
 
@@ -102,7 +104,7 @@ def _run(host: Host, words: list[str]) -> int:
         _say(f"{host.name}: cannot run {words[0]}: {error.strerror}")
         return Exit.SPAWN_FAILED
     with process:
-        for line in process.stdout or ():
+        while process.stdout and (line := process.stdout.readline(LINE_CHARACTERS)):
             _say(f"{host.name}: {line.rstrip()}")
     return process.returncode if process.returncode >= 0 else 128 - process.returncode
 

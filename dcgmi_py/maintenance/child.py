@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from math import inf
 
@@ -19,13 +19,13 @@ LEFTOVERS_S = 300
 def execute(command: list[str], mark: int, signals: list[int]) -> int:
     if signals:
         return 128 + signals[0]
-    try:
-        process = subprocess.Popen(command)
-    except OSError as error:
-        failure = not_started(command[0], error)
-        say(str(failure))
-        return failure.exit
-    with _mark_kept_for(process.pid):
+    with _mark_kept() as send_own_pid:
+        try:
+            process = subprocess.Popen(command, preexec_fn=send_own_pid)
+        except OSError as error:
+            failure = not_started(command[0], error)
+            say(str(failure))
+            return failure.exit
         _await_end(process, signals)
     code = process.returncode if process.returncode >= 0 else 128 - process.returncode
     say(f"The command exited with {code}.")
@@ -37,18 +37,21 @@ def execute(command: list[str], mark: int, signals: list[int]) -> int:
 
 
 @contextmanager
-def _mark_kept_for(pid: int) -> Iterator[None]:
-    words = [sys.executable, "-I", "-S", stand_in.__file__, str(pid)]
+def _mark_kept() -> Iterator[Callable[[], object] | None]:
+    """Yields what the command's process calls before its exec, so that a kill at no moment leaves it unmarked."""
+    words = [sys.executable, "-I", "-S", stand_in.__file__]
     quiet = subprocess.DEVNULL
-    try:
-        keeper = subprocess.Popen(words, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True)
-    except OSError as error:  # The command runs already, so it has to be waited for.
-        say(f"If this process is killed, the engine may not wait for a command under sudo: {error}.")
-        yield
-        return
-    yield
-    keeper.kill()
-    keeper.wait()
+    reading, writing = os.pipe()
+    with open(reading), open(writing, "w"):  # With a reader left, a keeper that has died causes no SIGPIPE.
+        try:
+            keeper = subprocess.Popen(words, stdin=reading, stdout=quiet, stderr=quiet, start_new_session=True)
+        except OSError as error:
+            say(f"If this process is killed, the engine may not wait for a command under sudo: {error}.")
+            yield None
+            return
+        yield lambda: os.write(writing, b"%d\n" % os.getpid())
+        keeper.kill()
+        keeper.wait()
 
 
 def _await_end(process: subprocess.Popen[bytes], signals: list[int]) -> None:

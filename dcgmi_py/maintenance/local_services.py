@@ -2,6 +2,7 @@
 
 import subprocess
 
+from dcgmi_py import captured
 from dcgmi_py.exits import Exit
 from dcgmi_py.maintenance import say
 
@@ -46,10 +47,12 @@ def _require_idle() -> int:
     """The engine may see none of the host's processes, so the driver is asked."""
     words = ["nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader"]
     try:
-        pids = subprocess.check_output(words, timeout=PROGRAM_S, stdin=subprocess.DEVNULL, text=True).split()
+        done = captured.run(words, PROGRAM_S)
+        done.check_returncode()
     except (OSError, subprocess.SubprocessError) as error:
         say(f"Fabric Manager stops only on an idle node, and whether this is one is unknown: {error}.")
         return Exit.IN_USE
+    pids = done.stdout.split()
     if pids:
         say(f"Fabric Manager stops only on an idle node, and these processes use its GPUs: {', '.join(pids)}.")
     return Exit.IN_USE if pids else 0

@@ -1,4 +1,4 @@
-"""Keeps the mark for as long as the process `PID` runs. sudo and su reset their own limits, and so lose it."""
+"""Keeps the mark while the process runs whose pid comes on stdin. sudo and su reset their limits, and so lose it."""
 
 import sys
 import time
@@ -15,6 +15,7 @@ def started(pid: str) -> str | None:
 
 
 if __name__ == "__main__":
-    first = started(sys.argv[1])
-    while first and started(sys.argv[1]) == first:
+    command = sys.stdin.readline().strip()  # It is empty if none was started.
+    first = command and started(command)
+    while first and started(command) == first:
         time.sleep(0.2)

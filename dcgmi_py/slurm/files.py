@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 MAX_LINKS = 40
+LABEL_BYTES = 16 * 1024  # The engine takes no longer file, so a hook starts such a one anew.
 
 # From linux/posix_acl.h and posix_acl_xattr.h.
 ACL_VERSION = 2
@@ -100,7 +101,8 @@ def _jobs_in(folder: int, name: str) -> list[str]:
             return []
         raise
     with open(file, encoding="utf-8", errors="replace") as text:
-        return text.read().splitlines()
+        jobs = text.read(LABEL_BYTES + 1)
+    return jobs.splitlines() if len(jobs) <= LABEL_BYTES else []
 
 
 def _write_jobs(folder: int, name: str, jobs: list[str]) -> None:

@@ -14,6 +14,7 @@ from rich.console import Console, Group
 from rich.live import Live
 
 from dcgmi_py import Client
+from dcgmi_py.terminal import unfiltered
 from dcgmi_py.top.feeds import Feeds
 from dcgmi_py.top.frame import draw
 
@@ -22,13 +23,13 @@ STDIN = 0
 
 
 def show(client: Client, once: bool) -> None:
-    console = Console()
+    console = Console(file=unfiltered(sys.stdout))
     feeds = Feeds(client)
     feeds.wait()
     if once or not sys.stdout.isatty() or console.is_dumb_terminal:
         with console.capture() as capture:  # rich would turn a closed pipe into an exit code of its own.
             console.print(Group(*draw(feeds, console.width, is_ascii=console.options.ascii_only)))
-        print(capture.get(), end="")
+        print(capture.get(), end="", file=console.file)
         return
     for number in (signal.SIGTERM, signal.SIGQUIT):
         signal.signal(number, signal.default_int_handler)

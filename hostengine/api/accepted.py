@@ -9,6 +9,7 @@ from hostengine.services import Caller
 
 class Accepted(Protocol):
     is_dropped: bool
+    has_sent_data: bool
 
     @property
     def is_idle(self) -> bool:

@@ -1,75 +1,65 @@
 """Puts the routes together."""
 
-from fastapi import FastAPI
-from fastapi.routing import APIRoute
-from starlette.types import ASGIApp
+from collections.abc import Sequence
+from itertools import chain
 
-from dcgmi_py import __version__, types
-from hostengine.api import (
-    config,
-    devices,
-    diagnostics,
-    errors,
-    events,
-    groups,
-    health,
-    jobs,
-    maintenances,
-    node,
-    page,
-    policy,
-    profiling,
-    recordings,
-    repairs,
-    reservations,
-    samples,
-    sse,
-    topology,
-    usage,
-    watches,
-)
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from hostengine.api import errors, page
+from hostengine.api.binding import respond
+from hostengine.api.document import document_router
 from hostengine.api.guard import Guard
+from hostengine.api.responses import Response
+from hostengine.api.routing import Route, RouteFiles, find_route
 from hostengine.api.turns import TakeTurns
 from hostengine.services import Services
 
-ROUTERS = (
-    node.router,
-    maintenances.router,
-    groups.router,
-    watches.router,
-    samples.router,
-    events.router,
-    health.router,
-    policy.router,
-    config.router,
-    topology.router,
-    profiling.router,
-    jobs.router,
-    diagnostics.router,
-    devices.router,
-    repairs.router,
-    reservations.router,
-    usage.router,
-    recordings.router,
+ROUTES = RouteFiles(
+    "node",
+    "maintenances",
+    "groups",
+    "watches",
+    "samples",
+    "events",
+    "health",
+    "policy",
+    "config",
+    "topology",
+    "profiling",
+    "jobs",
+    "diagnostics",
+    "devices",
+    "repairs",
+    "reservations",
+    "usage",
+    "recordings",
 )
-ROUTES = [route for router in ROUTERS for route in router.routes if isinstance(route, APIRoute)]
 
 
 def create_app(services: Services, token: str, simulated: bool = False) -> ASGIApp:
-    app = FastAPI(
-        title="hostengine (simulated)" if simulated else "hostengine",
-        version=__version__,
-        description="Reads are open. Every change needs the bearer token from the engine's state folder.",
-        docs_url=None,  # Those pages load scripts from another site.
-        redoc_url=None,
-        redirect_slashes=False,
-        responses={"default": {"model": types.Error, "description": "A refusal"}},
-        generate_unique_id_function=lambda route: route.name,
-    )
-    app.state.services = services
-    app.openapi = lambda: errors.with_codes(sse.correct(FastAPI.openapi(app)))  # type: ignore[method-assign]
-    for router in ROUTERS:
-        app.include_router(router)
-    app.include_router(page.router)  # Files, and no operations: like the OpenAPI document, they are open to all.
-    errors.add_handlers(app)
-    return Guard(TakeTurns(app, services), token, ROUTES)
+    title = "hostengine (simulated)" if simulated else "hostengine"
+    files = [*page.router.routes, *document_router(title).routes]  # They are no operations, and are open to all.
+    return Guard(TakeTurns(Dispatcher(files, services), services), token, ROUTES)
+
+
+class Dispatcher:
+    def __init__(self, files: Sequence[Route], services: Services) -> None:
+        self._files = files
+        self._services = services
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            response = await self._respond(scope, receive)
+        except errors.NoRoute as error:
+            response = errors.no_route_response(error.status, scope["method"], scope["path"])
+        except Exception as error:
+            response = errors.response_to(error)
+        await response(scope, receive, send)
+
+    async def _respond(self, scope: Scope, receive: Receive) -> Response:
+        path = scope["path"]
+        route = find_route(chain(self._files, ROUTES), scope["method"], path)
+        if not route:
+            has_other_methods = any(each.pattern.fullmatch(path) for each in chain(self._files, ROUTES))
+            raise errors.NoRoute(405 if has_other_methods else 404)
+        return await respond(route, scope, receive, self._services)

@@ -2,188 +2,163 @@
 
 import asyncio
 import socket
-from collections.abc import Iterable
+import weakref
+from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, cast
+from typing import NamedTuple, cast
 
-import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from starlette.types import ASGIApp
 
 from hostengine.api.accepted import LoadDcgm, Notify
+from hostengine.api.exchange import Exchange, Header, Link, Shortcut
+from hostengine.api.parser import HEAD_BYTES, Head, RequestParser
 from hostengine.api.peers import Peer, uid_and_address
+from hostengine.api.scope import CALLER, CONNECTION, HAS_CERTIFICATE
 from hostengine.services import Caller, Connection, WireProtocol
 
-# Keys in each request's scope. The guard adds the last.
-HAS_CERTIFICATE = "hostengine.has_certificate"
-CONNECTION = "hostengine.connection"
-CALLER = "hostengine.caller"
-
 PATIENCE_S = 10  # For a whole request to arrive, and for a client to read on.
-HEAD_BYTES = 64 * 1024
+KEEP_ALIVE_S = 75  # Over the usual scrape intervals.
 PIPELINE = 16  # Requests that may be sent before the first of them is answered.
+USUAL_REQUEST_BYTES = 2048
 
 DCGM_FIRST_BYTE = 0xAD  # No HTTP request starts with it.
 
+_tasks: set[asyncio.Task[None]] = set()  # An operation can outlast its connection, and the loop holds tasks weakly.
 
-class HttpConnection(HttpToolsProtocol):
-    """uvicorn alone waits for a request, and for a reader, without end, and queues any number of requests.
 
-    Decisions follow the parser's callbacks, so a request means the same wherever TCP splits it.
-    """
+class Served(NamedTuple):
+    """What a port serves."""
 
-    is_dropped = False
-    _deadline: asyncio.TimerHandle | None = None
-    _stall: asyncio.TimerHandle | None = None
-    _handing_over: asyncio.Task[None] | None = None
-    _has_certificate = False
-    _is_in_head = False
-    _is_in_request = False
-    _is_malformed = False
-    _has_progressed = False  # The latest data has ended a head or a request, or has added to a body.
-    _bytes_without_progress = 0  # The parser holds back an unfinished header, however long it gets.
+    app: ASGIApp
+    headers: Sequence[Header] = ()  # Of every answer.
+    dcgm: LoadDcgm | None = None
+    shortcut: Shortcut | None = None
 
-    def __init__(
-        self, link: socket.socket, client: Peer, asked: Notify, ended: Notify, dcgm: LoadDcgm | None, **arguments: Any
-    ) -> None:
-        super().__init__(**arguments)
-        self._dcgm = dcgm  # Until the first data has come.
-        self._connection = Connection(persists=True)  # Over REST, only streams end with the connection.
-        self._link = link
+
+class HttpConnection(asyncio.Protocol):
+    """Answers its requests one at a time, in their order."""
+
+    _link: Link  # From `connection_made` on.
+    _newest: Exchange  # A body that comes is this one's, even after its answer.
+
+    def __init__(self, served: Served, accepted: socket.socket, client: Peer, asked: Notify, ended: Notify) -> None:
+        self.is_dropped = False
+        self.has_sent_data = False
+        self._served = served
+        self._socket = accepted
         self._client = client
         self._asked = asked
         self._ended = ended
-        self._requests: list[RequestResponseCycle] = []
+        self._loop = asyncio.get_running_loop()
+        self._connection = Connection(persists=True)  # Over REST, only streams end with the connection.
+        self._parser = RequestParser(weakref.proxy(self))  # A cycle would keep TLS buffers until a collection.
+        self._scope: dict[str, object] = {}  # What all of its requests have in common.
+        self._unanswered: deque[Exchange] = deque()
+        self._is_made = False
+        self._is_answering = False
+        self._answered_at = 0.0
+        self._usual_request: bytes | None = None  # The latest data, if it was one request that took the shortcut.
+        self._deadline: asyncio.TimerHandle | None = None
+        self._stall: asyncio.TimerHandle | None = None
+        self._keep_alive: asyncio.TimerHandle | None = None
 
     @property
     def is_idle(self) -> bool:
-        return bool(self._deadline or self._stall) or not self._unanswered()
+        return bool(self._deadline or self._stall) or not self._unanswered
 
     @property
     def serves_admin(self) -> bool:
         if self.is_idle:
             return False
-        caller = self.cycle.scope.get(CALLER)
+        caller = self._unanswered[0].scope.get(CALLER)
         return isinstance(caller, Caller) and caller.is_admin
 
     def drop(self) -> None:
         self._end()
-        if self.transport:
-            self.transport.abort()
+        if self._is_made:
+            self._link.transport.abort()
         else:  # It is still being set up, which now fails.
             with suppress(OSError):
-                self._link.shutdown(socket.SHUT_RDWR)
+                self._socket.shutdown(socket.SHUT_RDWR)
 
     def shutdown(self) -> None:
-        if self.transport:
-            super().shutdown()
+        """Close it once it has its answers."""
+        if self._unanswered:
+            self._unanswered[-1].keeps_alive = False
+        elif self._is_made:
+            self._link.transport.close()
         else:
             self.drop()
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self.client = self._client
-        self._has_certificate = bool(transport.get_extra_info("peercert"))  # It is empty unless it was verified.
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._link = Link(cast(asyncio.Transport, transport), asyncio.Event(), self._served.headers)
+        self._link.is_writable.set()
+        self._is_made = True
         if self.is_dropped:
-            transport.abort()
-        else:
-            self._await_request()
+            self._link.transport.abort()
+            return
+        own = transport.get_extra_info("sockname")
+        self._scope = {
+            "scheme": "https" if transport.get_extra_info("sslcontext") else "http",
+            "client": self._client,
+            "server": own[:2] if isinstance(own, tuple) else (own, None),
+            CONNECTION: self._connection,
+            HAS_CERTIFICATE: bool(transport.get_extra_info("peercert")),  # It is empty unless it was verified.
+        }
+        self._await_request()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._end()
-        if self.transport:
-            super().connection_lost(exc)
 
-    def eof_received(self) -> bool:  # type: ignore[override]
+    def eof_received(self) -> bool:
         """Returns whether to stay open, for a client such as `nc -N` that ends its side and then waits."""
         self._connection.hang_up()
-        waiting = self._unanswered()
-        if not waiting or self._connection.is_closed or self._is_in_request or self.scheme == "https":
+        can_answer = not (self._connection.is_closed or self._parser.is_in_request or self._scope["scheme"] == "https")
+        if not (self._unanswered and can_answer):
             return False
-        waiting[-1].keep_alive = False
+        self.shutdown()
         return True
 
     def data_received(self, data: bytes) -> None:
-        if self.is_dropped or self._is_malformed:
+        if self.is_dropped or self._parser.is_malformed:
             return
-        if self._dcgm and data[0] == DCGM_FIRST_BYTE:
-            self.transport.pause_reading()
-            self._handing_over = self.loop.create_task(self._hand_over(self._dcgm, data))
+        if data == self._usual_request and self._answer_again():
             return
-        self._dcgm = None
-        self._unset_keepalive_if_required()
-        self._has_progressed = False
-        try:
-            self._parse(data)
-        except httptools.HttpParserError:
-            self._is_malformed = True
-            self._refuse_in_turn()
-        if self.is_dropped:
+        if not self.has_sent_data and self._served.dcgm and data[0] == DCGM_FIRST_BYTE:
+            self._link.transport.pause_reading()
+            _keep(self._loop.create_task(self._hand_over(self._served.dcgm, data)))
             return
-        # Most requests come in one piece, and need no timer: uvicorn starts its own once it has answered.
-        if self._is_in_request or not self._unanswered():
-            self._await_request()
-        if self._has_progressed:
-            self._bytes_without_progress = 0
-        else:
-            self._bytes_without_progress += len(data)
-        if self._bytes_without_progress > HEAD_BYTES or self._queued_bytes() > HEAD_BYTES:
-            self.drop()
-
-    def on_message_begin(self) -> None:
-        self._is_in_head = True
-        self._is_in_request = True
-        super().on_message_begin()
-        cast(dict[str, object], self.scope)[CONNECTION] = self._connection
-        cast(dict[str, object], self.scope)[HAS_CERTIFICATE] = self._has_certificate
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if self._is_in_head:  # uvicorn would add a body's trailers to headers that the app may have read already.
-            super().on_header(name, value)
-
-    def on_headers_complete(self) -> None:
-        self._is_in_head = False
-        self._has_progressed = True
-        self._requests = self._unanswered()
-        if len(self.url) + _size_of(self.headers) > HEAD_BYTES or len(self._requests) >= PIPELINE:
-            self.drop()
-            raise ValueError("the head is too large, or too many requests are waiting")  # This stops the parser.
-        if self.parser.get_method() == b"CONNECT":
-            raise ValueError("this is not a proxy")
-        if self.parser.should_upgrade():
-            return
-        super().on_headers_complete()
-        self._requests.append(self.cycle)
-        self.flow.resume_reading()  # Or the client's leaving would go unseen behind a queued request.
-        self._asked(self)
-
-    def on_body(self, body: bytes) -> None:
-        self._has_progressed = True
-        super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        if self.parser.should_upgrade():
-            return
-        self._is_in_request = False
-        self._has_progressed = True
-        if self._deadline:
-            self._deadline.cancel()
-            self._deadline = None
-        super().on_message_complete()
-
-    def on_response_complete(self) -> None:
-        super().on_response_complete()
-        if self._is_malformed:
-            self._refuse_in_turn()
+        self.has_sent_data = True
+        self._read(data)
 
     def pause_writing(self) -> None:
-        self._stall = self.loop.call_later(PATIENCE_S, self.drop)
-        super().pause_writing()
+        self._stall = self._loop.call_later(PATIENCE_S, self.drop)
+        self._link.is_writable.clear()
 
     def resume_writing(self) -> None:
         if self._stall:
             self._stall.cancel()
             self._stall = None
-        super().resume_writing()
+        self._link.is_writable.set()
+
+    def on_request(self, head: Head) -> None:
+        if len(self._unanswered) >= PIPELINE:
+            self.drop()
+            raise ValueError("too many requests are waiting")
+        head.scope.update(self._scope)
+        self._newest = Exchange(head, self._link)
+        self._unanswered.append(self._newest)
+        self._asked(self)
+
+    def on_body(self, data: bytes) -> None:
+        self._newest.add_to_body(data)
+
+    def on_request_end(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+            self._deadline = None
+        self._newest.end_body()
 
     async def _hand_over(self, load: LoadDcgm, data: bytes) -> None:
         """A connection of DCGM's protocol takes over the transport, and this one's place in the listener."""
@@ -192,63 +167,93 @@ class HttpConnection(HttpToolsProtocol):
             return
         uid, address = uid_and_address(self._client)
         caller = Caller(WireProtocol.DCGM, Connection(), uid=uid, address=address)
-        successor = connect(self.transport, caller, self._ended)
-        self.transport.set_protocol(cast(asyncio.Protocol, successor))
-        self.connections.discard(self)
+        successor = connect(self._link.transport, caller, self._ended)
+        self._link.transport.set_protocol(cast(asyncio.Protocol, successor))
         self._end()
         self._asked(successor)
         successor.data_received(data)
 
-    def _parse(self, data: bytes) -> None:
-        """Java's client and `curl --http2` offer an upgrade. It is declined, and the request is served as it is.
-
-        The parser stops at the end of such a head and skips the body, so a new one gets the head without the offer.
-        """
-        while True:
-            try:
-                self.parser.feed_data(data)
-                return
-            except httptools.HttpParserUpgrade as upgrade:
-                (head_end,) = upgrade.args
-                data = self._head_without_upgrade() + data[head_end:]
-                self.parser = httptools.HttpRequestParser(self)
-                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn's own has.
-
-    def _head_without_upgrade(self) -> bytes:
-        version = self.parser.get_http_version().encode()
-        lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)]
-        lines += [b"%s: %s" % (name, value) for name, value in self.headers if name != b"upgrade"]
-        return b"\r\n".join(lines) + b"\r\n\r\n"
-
-    def _refuse_in_turn(self) -> None:
-        """Answer 400 to what could not be parsed, once the whole requests before it have their answers."""
-        if self.is_dropped or self.transport.is_closing():
+    def _read(self, data: bytes) -> None:
+        parser = self._parser
+        was_between_requests = not (parser.is_in_request or self._unanswered)
+        parser.feed(data)
+        if self.is_dropped or parser.is_too_large or self._queued_bytes() > HEAD_BYTES:
+            self.drop()
             return
-        if any(not request.more_body for request in self._unanswered()):
+        if parser.is_in_request or not self._unanswered:  # Most requests come in one piece, and need no timer.
+            self._await_request()
+        is_one_request = was_between_requests and len(self._unanswered) == 1 and not parser.is_in_request
+        self._answer_next()
+        took_shortcut = is_one_request and not self._unanswered
+        self._usual_request = data if took_shortcut and len(data) <= USUAL_REQUEST_BYTES else None
+
+    def _answer_again(self) -> bool:
+        """A scraper sends the same bytes each time, which need not be parsed again."""
+        if self._link.transport.is_closing() or not self._takes_shortcut(self._newest):
+            return False
+        self._asked(self)
+        self._answered_at = self._loop.time()
+        return True
+
+    def _answer_next(self) -> None:
+        if self._link.transport.is_closing():
             return
-        self.send_400_response("Invalid HTTP request received.")
+        exchange = self._unanswered[0] if self._unanswered else None
+        if self._parser.is_malformed and not (exchange and exchange.is_whole):
+            self._refuse()
+        elif exchange and not self._is_answering:
+            if self._takes_shortcut(exchange):
+                self._finish()
+            else:
+                self._is_answering = True
+                _keep(self._loop.create_task(self._answer(exchange)))
+
+    def _takes_shortcut(self, exchange: Exchange) -> bool:
+        """Not for a pipeline, whose answers must leave the loop to others in between."""
+        shortcut = self._served.shortcut
+        if not shortcut or len(self._unanswered) > 1 or self._stall:
+            return False
+        return exchange.try_shortcut(shortcut)
+
+    async def _answer(self, exchange: Exchange) -> None:
+        await exchange.run(self._served.app)
+        self._is_answering = False
+        if not self.is_dropped:
+            self._finish()
+
+    def _finish(self) -> None:
+        if not self._unanswered.popleft().keeps_alive:
+            self._link.transport.close()
+        self._answered_at = self._loop.time()
+        self._keep_alive = self._keep_alive or self._loop.call_later(KEEP_ALIVE_S, self._close_if_unused)
+        self._answer_next()
+
+    def _close_if_unused(self) -> None:
+        """One timer serves many requests, since a new one for each would be a good part of a scrape's cost."""
+        self._keep_alive = None
+        left_s = self._answered_at + KEEP_ALIVE_S - self._loop.time()
+        if left_s > 0:
+            self._keep_alive = self._loop.call_later(left_s, self._close_if_unused)
+        elif not (self._unanswered or self._parser.is_in_request):
+            self._link.transport.close()
+
+    def _refuse(self) -> None:
+        """Answer 400 to what could not be parsed. The whole requests before it have had their answers."""
+        self._link.send_last(400, b"Invalid HTTP request received.")
         self._abandon_requests()
         self._await_request()  # A client that never reads that would keep the connection from closing.
 
     def _queued_bytes(self) -> int:
-        """The size of the requests that wait behind another."""
-        size = 0
-        for request, _ in self.pipeline:
-            scope = request.scope
-            size += len(scope["raw_path"]) + len(scope["query_string"]) + _size_of(scope["headers"]) + len(request.body)
-        return size
-
-    def _unanswered(self) -> list[RequestResponseCycle]:
-        return [request for request in self._requests if not request.response_complete]
+        """The size of the requests that wait behind another. One whose answer is out may stay for a moment longer."""
+        waiting = [exchange for exchange in self._unanswered if not exchange.is_over]
+        return sum(exchange.size for exchange in waiting[1:])
 
     def _await_request(self) -> None:
-        self._deadline = self._deadline or self.loop.call_later(PATIENCE_S, self.drop)
+        self._deadline = self._deadline or self._loop.call_later(PATIENCE_S, self.drop)
 
     def _abandon_requests(self) -> None:
-        """uvicorn tells only the newest request, which is not the one being answered if others are queued."""
-        for request in self._unanswered():
-            request.disconnected = True
-            request.message_event.set()
+        for exchange in self._unanswered:
+            exchange.end()
 
     def _end(self) -> None:
         if self.is_dropped:
@@ -256,12 +261,14 @@ class HttpConnection(HttpToolsProtocol):
         self.is_dropped = True
         self._connection.close()
         self._abandon_requests()
-        self._unset_keepalive_if_required()
-        for timer in (self._deadline, self._stall):
+        if self._is_made:
+            self._link.is_writable.set()
+        for timer in (self._deadline, self._stall, self._keep_alive):
             if timer:
                 timer.cancel()
         self._ended(self)
 
 
-def _size_of(headers: Iterable[tuple[bytes, bytes]]) -> int:
-    return sum(len(name) + len(b": ") + len(value) + len(b"\r\n") for name, value in headers)
+def _keep(task: asyncio.Task[None]) -> None:
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)

@@ -4,25 +4,24 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Annotated
 
-from fastapi import APIRouter, Header, Query, Response
-from fastapi.responses import StreamingResponse
-
 from dcgmi_py import types
 from hostengine.api import sse
-from hostengine.api.inputs import TheCaller, TheServices
+from hostengine.api.responses import PiecewiseResponse, Response
+from hostengine.api.routing import Header, Router
 from hostengine.core import limits
+from hostengine.services import Caller, Services
 from hostengine.services.events import Batches, PageSize, Seq
 
-router = APIRouter(prefix="/v1/events", tags=["events"])
+router = Router("/v1/events", tag="events")
 
 
 @router.get("")
 async def list_events(
-    services: TheServices,
-    caller: TheCaller,
+    services: Services,
+    caller: Caller,
     response: Response,
-    since: Annotated[Seq, Query()] = 0,
-    limit: Annotated[PageSize, Query()] = limits.EVENT_PAGE,
+    since: Seq = 0,
+    limit: PageSize = limits.EVENT_PAGE,
 ) -> list[types.Event]:
     """A page of the events after the one whose `seq` is `since`, oldest first. The header `Link` names the next one.
 
@@ -34,16 +33,16 @@ async def list_events(
     return events
 
 
-@router.get("/stream", **sse.documented(types.Event))
+@router.get("/stream", event_model=types.Event)
 async def stream_events(
-    services: TheServices,
-    caller: TheCaller,
-    since: Annotated[Seq | None, Query()] = None,
-    last_event_id: Annotated[Seq | None, Header()] = None,
-) -> StreamingResponse:
+    services: Services,
+    caller: Caller,
+    since: Seq | None = None,
+    last_event_id: Annotated[Seq | None, Header] = None,
+) -> PiecewiseResponse:
     """Events as they happen: from now on, or after `Last-Event-ID` or `since`."""
     batches = await services.events.stream_events(caller, since if last_event_id is None else last_event_id)
-    return sse.EventStream(_as_messages(batches))
+    return sse.stream(_as_messages(batches))
 
 
 async def _as_messages(batches: Batches) -> AsyncIterator[str]:

@@ -6,16 +6,16 @@ That is a foreign Host, a body that is too large, and an operation that the tabl
 import hmac
 import ipaddress
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterable
 
-from fastapi.routing import APIRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dcgmi_py.challenge import CHALLENGE_HEADER, PROOF_HEADER, proof_of
 from dcgmi_py.locations import API_PORT, is_loopback, split_address
-from hostengine.api.connection import CALLER, CONNECTION, HAS_CERTIFICATE
-from hostengine.api.errors import refusal_response
+from hostengine.api.errors import response_to
 from hostengine.api.peers import uid_and_address
+from hostengine.api.routing import Route, find_route
+from hostengine.api.scope import CALLER, CONNECTION, HAS_CERTIFICATE
 from hostengine.core import limits
 from hostengine.core.errors import Code, Refusal, quoted
 from hostengine.services import Caller, Connection, TokenCheck, WireProtocol
@@ -29,7 +29,7 @@ def is_change(scope: Scope) -> bool:
 class Guard:
     """Each route has the name of the operation that it calls."""
 
-    def __init__(self, app: ASGIApp, token: str, routes: Sequence[APIRoute]) -> None:
+    def __init__(self, app: ASGIApp, token: str, routes: Iterable[Route]) -> None:
         self._app = app
         self._token = token
         self._routes = routes
@@ -46,11 +46,8 @@ class Guard:
             self._require_allowed(scope, caller)
             if is_change(scope):
                 receive = await _buffered(receive)
-                # `curl -d` calls JSON a form. The token, not this header, is what keeps web pages out.
-                headers[b"content-type"] = b"application/json"
-                scope["headers"] = list(headers.items())
-        except Refusal as refusal:
-            await refusal_response(refusal)(scope, receive, send)
+        except Exception as error:  # Finding the route may have to load it, which can fail.
+            await response_to(error)(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
@@ -78,21 +75,15 @@ class Guard:
         """The operation checks this too, but only after its request has been parsed."""
         if caller.is_admin:
             return
-        operation = self._operation_of(scope)
-        if operation and is_allowed(caller, operation):
+        route = find_route(self._routes, scope["method"], scope["path"])
+        if route and is_allowed(caller, route.name):
             return
-        if not operation and not is_change(scope):  # The page, the OpenAPI document, or a 404.
+        if not route and not is_change(scope):  # The page, the OpenAPI document, or a 404.
             return
         problem = "this needs the header `Authorization: Bearer TOKEN`"
         if caller.token is TokenCheck.WRONG:
             problem = "the token is wrong"
         raise Refusal(Code.UNAUTHORIZED, f"{problem}: use the one in the file `token` in the engine's state folder")
-
-    def _operation_of(self, scope: Scope) -> str | None:
-        for route in self._routes:
-            if scope["method"] in (route.methods or ()) and route.path_regex.match(scope["path"]):
-                return route.name
-        return None
 
     def _with_proof(self, scope: Scope, caller: Caller, challenge: str, send: Send) -> Send:
         ends = (scope["client"], scope["server"]) if caller.uid is None else None

@@ -7,6 +7,7 @@ import ssl
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 
 from hostengine.api.accepted import Accepted
 from hostengine.api.connection import PATIENCE_S, HttpConnection
@@ -97,9 +98,9 @@ class Listener:
         connections = list(most)
         older_half = connections[: (len(connections) + 1) // 2]
         candidates = [each for each in older_half if not each.serves_admin]
-        if not candidates:
-            return None
-        return next((each for each in candidates if each.is_idle), candidates[-1])
+        silent = (each for each in candidates if not each.has_sent_data)
+        idle = (each for each in candidates if each.is_idle)
+        return next(chain(silent, idle, reversed(candidates)), None)
 
     def _renew(self, share: str, connection: Accepted) -> None:
         """Counts the connection, as its caller's newest."""

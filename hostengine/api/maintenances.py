@@ -1,34 +1,33 @@
 """Routes for maintenances."""
 
-from fastapi import APIRouter
-
 from dcgmi_py import types
-from hostengine.api.inputs import NEEDS_TOKEN, TheCaller, TheServices
+from hostengine.api.routing import Router
+from hostengine.services import Caller, Services
 from hostengine.services.maintenances import MaintenanceResult, NewMaintenance
 
-router = APIRouter(prefix="/v1/maintenances", tags=["maintenance"])
+router = Router("/v1/maintenances", tag="maintenance")
 
 
-@router.post("", status_code=202, **NEEDS_TOKEN)
-async def begin_maintenance(services: TheServices, caller: TheCaller, body: NewMaintenance) -> types.Maintenance:
+@router.post("", status_code=202, needs_token=True)
+async def begin_maintenance(services: Services, caller: Caller, body: NewMaintenance) -> types.Maintenance:
     """Refused while another is under way. The client runs its command once the `phase` is `ready`."""
     return await services.maintenances.begin_maintenance(caller, body)
 
 
-@router.get("/{maintenance}", **NEEDS_TOKEN)
-async def get_maintenance(services: TheServices, caller: TheCaller, maintenance: int) -> types.Maintenance:
+@router.get("/{maintenance}", needs_token=True)
+async def get_maintenance(services: Services, caller: Caller, maintenance: int) -> types.Maintenance:
     return await services.maintenances.get_maintenance(caller, maintenance)
 
 
-@router.post("/{maintenance}/release", status_code=202, **NEEDS_TOKEN)
-async def release_maintenance(services: TheServices, caller: TheCaller, maintenance: int) -> types.Maintenance:
+@router.post("/{maintenance}/release", status_code=202, needs_token=True)
+async def release_maintenance(services: Services, caller: Caller, maintenance: int) -> types.Maintenance:
     """The command is over, or will not run. The engine starts the services and attaches."""
     return await services.maintenances.release_maintenance(caller, maintenance)
 
 
-@router.post("/{maintenance}/finish", status_code=202, **NEEDS_TOKEN)
+@router.post("/{maintenance}/finish", status_code=202, needs_token=True)
 async def finish_maintenance(
-    services: TheServices, caller: TheCaller, maintenance: int, body: MaintenanceResult
+    services: Services, caller: Caller, maintenance: int, body: MaintenanceResult
 ) -> types.Maintenance:
     """After a drain. The node returns to work if the code is 0, every step has succeeded and health has no failure."""
     return await services.maintenances.finish_maintenance(caller, maintenance, body)

@@ -4,7 +4,9 @@ import asyncio
 from functools import cache
 from pathlib import Path
 
-from fastapi import APIRouter, HTTPException, Response
+from hostengine.api.errors import NoRoute
+from hostengine.api.responses import Response
+from hostengine.api.routing import Router
 
 FOLDER = Path(__file__).parents[1] / "page"
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -27,10 +29,11 @@ HEADERS = {
     "Cache-Control": "no-cache",  # An upgrade must not mix old files with new ones.
 }
 
-router = APIRouter(include_in_schema=False)
+router = Router()
 
 
-@router.api_route("/", methods=["GET", "HEAD"])
+@router.get("/")
+@router.add("HEAD", "/")
 async def get_page() -> Response:
     return await get_page_file("index.html")
 
@@ -39,8 +42,8 @@ async def get_page() -> Response:
 async def get_page_file(name: str) -> Response:
     files = await asyncio.to_thread(_read_files)
     if name not in files:
-        raise HTTPException(404)
-    return Response(files[name], media_type=MEDIA_TYPES[Path(name).suffix], headers=HEADERS)
+        raise NoRoute
+    return Response(files[name], MEDIA_TYPES[Path(name).suffix], headers=HEADERS)
 
 
 @cache

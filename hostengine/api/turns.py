@@ -2,8 +2,8 @@
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from hostengine.api.connection import CALLER
 from hostengine.api.guard import is_change
+from hostengine.api.scope import CALLER
 from hostengine.services import Services
 
 

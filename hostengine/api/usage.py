@@ -1,17 +1,16 @@
 """The route of the ledger."""
 
-from fastapi import APIRouter
-
 from dcgmi_py import types
-from hostengine.api.inputs import TheCaller, TheServices
+from hostengine.api.routing import Router
+from hostengine.services import Caller, Services
 
-router = APIRouter(prefix="/v1", tags=["usage"])
+router = Router("/v1", tag="usage")
 
 
 @router.get("/usage")
 async def get_usage(
-    services: TheServices,
-    caller: TheCaller,
+    services: Services,
+    caller: Caller,
     by: types.UsageKey = "user",
     since: float | None = None,
     until: float | None = None,

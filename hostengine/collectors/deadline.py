@@ -10,6 +10,7 @@ PATIENCE_S = 1.5  # It is waited twice at most, which is less than a collector m
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
+Inbox = SimpleQueue[tuple[Callable[[], None], threading.Lock]]
 
 
 class DeadlineReader(Generic[K, T]):
@@ -18,6 +19,7 @@ class DeadlineReader(Generic[K, T]):
     def __init__(self, name: str) -> None:
         self._name = name
         self._outstanding: set[K] = set()
+        self._idle: list[Inbox] = []  # Of the threads that wait for work.
 
     def read_all(self, reads: Mapping[K, Callable[[], T]]) -> dict[K, T]:
         """The results that came in time. A read's exception is raised here."""
@@ -43,10 +45,9 @@ class DeadlineReader(Generic[K, T]):
             waiting.put(key)
         self._outstanding.update(due)
         try:
-            threads = [self._start(work)]  # One is the cheapest, and enough while all are well.
-            _wait_for(threads)
-            threads += [self._start(work) for _ in range(waiting.qsize())]
-            _wait_for(threads)
+            busy = _wait_for([self._start(work)])  # One thread is the cheapest, and enough while all are well.
+            if busy:
+                _wait_for([*busy, *(self._start(work) for _ in range(waiting.qsize()))])
         except RuntimeError:  # A thread cannot start.
             self._outstanding.difference_update(due)
             raise
@@ -57,13 +58,31 @@ class DeadlineReader(Generic[K, T]):
             results[key] = outcome
         return results
 
-    def _start(self, work: Callable[[], None]) -> threading.Thread:
-        thread = threading.Thread(target=work, name=self._name, daemon=True)
-        thread.start()
-        return thread
+    def _start(self, work: Callable[[], None]) -> threading.Lock:
+        """Returns a lock that is held until the work is done."""
+        busy = threading.Lock()
+        busy.acquire()
+        if self._idle:
+            self._idle.pop().put((work, busy))
+        else:
+            threading.Thread(target=self._serve, args=(work, busy), name=self._name, daemon=True).start()
+        return busy
+
+    def _serve(self, work: Callable[[], None], busy: threading.Lock) -> None:
+        """One thread stays for the next scan, since to start one costs as much as to wake it ten times."""
+        inbox: Inbox = SimpleQueue()
+        while True:
+            work()
+            stays = not self._idle
+            if stays:
+                self._idle.append(inbox)
+            busy.release()
+            if not stays:
+                return
+            work, busy = inbox.get()
 
 
-def _wait_for(threads: list[threading.Thread]) -> None:
+def _wait_for(locks: list[threading.Lock]) -> list[threading.Lock]:
+    """Returns those that are still held."""
     deadline = time.monotonic() + PATIENCE_S
-    for thread in threads:
-        thread.join(max(0, deadline - time.monotonic()))
+    return [lock for lock in locks if not lock.acquire(timeout=max(0, deadline - time.monotonic()))]

@@ -8,6 +8,7 @@ import signal
 import time
 from collections.abc import Sequence
 from functools import partial
+from math import inf
 from typing import NamedTuple
 
 from hostengine.core.host import Host
@@ -16,6 +17,8 @@ from hostengine.core.sessions import Session
 from hostengine.engine import Engine
 from hostengine.engine.child import Child
 from hostengine.engine.collector import Collector
+from hostengine.engine.loop import POLL_S
+from hostengine.engine.poll_thread import PollThread
 from hostengine.engine.reader_thread import ReaderThread
 from hostengine.hotplug.sysfs import Sysfs
 
@@ -41,6 +44,8 @@ class NvmlCollector(Collector):
         self._thread = ReaderThread(engine.node, self.part, self._on_scan)
         self._is_survey_due = False  # Of the whole bus, and not only of the driver's links.
         self._scan_started_at = 0.0  # Of the one that the node's view comes from.
+        self._has_scanned = False
+        self._watch = PollThread(self.part, POLL_S, partial(self._has_news, Sysfs(sysfs.root)), self._on_news)
 
     @property
     def is_reading(self) -> bool:
@@ -49,6 +54,12 @@ class NvmlCollector(Collector):
     @property
     def has_processes(self) -> bool:
         return bool(self._children)
+
+    @property
+    def due_at(self) -> float:
+        """While its thread watches the host, a scan waits for a change."""
+        is_watched = self._has_scanned and not self._watch.is_stalled
+        return inf if is_watched and not self.is_reading and not self._node.host.leaving else -inf
 
     def poll(self, is_forced: bool) -> None:
         self._thread.report_stall()
@@ -66,8 +77,17 @@ class NvmlCollector(Collector):
                     child.kill()
 
     def stop(self) -> None:
+        self._watch.stop()
         for child in self._children.values():
             child.kill()
+
+    def _has_news(self, sysfs: Sysfs) -> bool:
+        """This runs on the watching thread, which has its own `sysfs`."""
+        return sysfs.poll() != self._node.host or self._engine.kernel_log.has_news()
+
+    def _on_news(self) -> None:
+        if not self._engine.is_stopping:
+            self.poll(is_forced=True)
 
     def _scan(self, is_survey: bool) -> Scan:
         started_at = time.monotonic()
@@ -80,6 +100,7 @@ class NvmlCollector(Collector):
         before = self._node.host
         self._node.host = before._replace(error=str(scan.host)) if isinstance(scan.host, OSError) else scan.host
         self._scan_started_at = scan.started_at
+        self._has_scanned = True
         if not self._thread.is_reading:
             self._is_survey_due = False
         is_awaited = any(session not in self._children for session in self._node.supervisor.sessions)
@@ -97,7 +118,7 @@ class NvmlCollector(Collector):
             self._engine.step_soon()
         elif self._scan_started_at < session.started_at and now - session.started_at < SCAN_WAIT_S:
             # On an old view, NVML could load a module that is being removed, or open a card that is leaving.
-            self._thread.start(partial(self._scan, self._is_survey_due))
+            self._thread.start(partial(self._scan, is_survey=True))
         else:
             log.debug("starting a driver process for %s", _cards_of(session))
             command = [*self._driver_command, SERIAL_FLAG] if session.is_serial else self._driver_command
@@ -122,6 +143,7 @@ class NvmlCollector(Collector):
         if messages and isinstance(messages[-1], Heartbeat):
             self._engine.tick()
         elif is_routine:
+            self._engine.advance_timer()
             self._engine.wake_waiters()
         else:
             self._engine.step()

@@ -185,7 +185,7 @@ def _found(link: Link, role: Role) -> Found:
 
 # The rules.
 
-link_rule = partial(rule, "pcie", kind=PCI, needs_change=True)
+link_rule = partial(rule, "pcie", kind=PCI)
 
 RESEAT = "Reseat the card and check its riser and cables"
 RESEAT_OR_FORGET = Advice(Remedy.SERVICE, f"{RESEAT}. If this is on purpose, run `dcgmi_py set --forget`")
@@ -283,6 +283,12 @@ def _serves(node: NodeView, link: Entity, other: Entity) -> bool:
     return same_key(node, link, other) or (role is not None and other.key in (*role.gpus, *role.below))
 
 
+def _gpus_served(node: NodeView, link: Entity) -> tuple[str, ...]:
+    """A GPU's own link has that GPU's address."""
+    role = _role_of(node, link)
+    return (parse_bus_id(link.key) or link.key, *(role.gpus if role else ()))
+
+
 def was_below(node: NodeView, switch: Entity, address: str | None) -> bool:
     remembered = node.definitions.remembered.get(switch.path)
     return remembered is not None and address in remembered.below
@@ -293,7 +299,7 @@ def _is_shared_or_adapters(e: Evidence) -> bool:
     return role.carries_data and not role.is_gpus_own and e.get(WIDTH) is not None
 
 
-declare_needed_by_gpus(PCI, where=_serves)
+declare_needed_by_gpus(PCI, _gpus_served)
 declare_cause(GPU, "pcie_narrowed", ["pcie_slowed"], where=same_entity)
 declare_cause(PCI, MISSING, where=lambda node, switch, other: was_below(node, switch, other.key))
 declare_cause(PCI, "pcie_corrected_errors", ["pcie_replays"], where=same_key)

@@ -36,8 +36,7 @@ class ScheduledCollector(Collector, Generic[T]):
         self._engine = engine
         self._thread = ReaderThread(engine.node, self.part, self._finish_scan)
         self._intervals: Intervals = {}  # As of the latest scan.
-        self._interval_s: float = SLOWEST_S
-        self._scanned_at = -inf
+        self._due_at = -inf
         self._plans_seen = 0
 
     @abstractmethod
@@ -52,15 +51,17 @@ class ScheduledCollector(Collector, Generic[T]):
     def is_reading(self) -> bool:
         return self._thread.is_reading
 
+    @property
+    def due_at(self) -> float:
+        return self._due_at
+
     def poll(self, is_forced: bool) -> None:
         self._thread.report_stall()
-        now = time.monotonic()
-        is_due = now - now % self._interval_s > self._scanned_at
-        if is_forced or is_due or self.part in self._engine.node.parts.failures:
+        if is_forced or time.monotonic() >= self._due_at or self.part in self._engine.node.parts.failures:
             self._start_scan()
 
     def step(self) -> None:
-        plans = self._engine.node.plans
+        plans = self._engine.node.planner.plans
         if plans != self._plans_seen:
             self._plans_seen = plans
             if self._planned() != self._intervals:
@@ -74,10 +75,12 @@ class ScheduledCollector(Collector, Generic[T]):
         return {found.entity: node.intervals(found.entity) for found in node.registry.found.get(self.name, ())}
 
     def _start_scan(self) -> None:
-        self._scanned_at = time.monotonic()
         self._intervals = self._planned()
         planned = (interval_s for fields in self._intervals.values() for interval_s in fields.values())
-        self._interval_s = min([SLOWEST_S, *planned])
+        interval_s = min([SLOWEST_S, *planned])
+        next_at = (time.monotonic() // interval_s + 1) * interval_s
+        # One that has stalled stays due, so that a poll reports it.
+        self._due_at = min(self._due_at, next_at) if self.is_reading else next_at
         self._thread.start(partial(self.scan, self._intervals))
 
     def _finish_scan(self, scan: T) -> None:

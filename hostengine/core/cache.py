@@ -3,7 +3,7 @@
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from math import inf
 
 from hostengine.core.entity import Entity
@@ -114,11 +114,17 @@ class Cache:
 
     def record(self, entity: Entity, time: float, values: Mapping[int, Value]) -> None:
         planned = self.of(entity)
+        out_of_range = Missing.OUT_OF_RANGE  # To look up an enum's member takes as long as to record a value.
         for field, value in values.items():
-            if value is Missing.OUT_OF_RANGE:
+            if value is out_of_range:
                 self.dropped[field] += 1
             if series := planned.get(field):
                 series.record(time, value)
+
+    def oldest_sample(self, entity: Entity, fields: Iterable[int]) -> float | None:
+        """Its time, among the values of these fields that can go stale."""
+        found = map(self.of(entity).get, fields)
+        return min([series.time for series in found if series and series.expires < inf], default=None)
 
     def is_behind(self, entity: Entity, now: float) -> bool:
         """Some sampled value is more than two fifths of the way to being stale."""

@@ -1,5 +1,6 @@
 """Why a request is refused."""
 
+from collections.abc import Iterable
 from enum import StrEnum, auto
 
 from hostengine.core.limits import NAME_LENGTH
@@ -64,6 +65,13 @@ def quoted(text: object) -> str:
     """A caller's text, made safe and short enough to stand in a message."""
     shown = repr(text)
     return shown if len(shown) <= 80 else f"{shown[:77]}..."
+
+
+def closest(word: str, known: Iterable[str], cutoff: float = 0.8) -> str | None:
+    """What a misspelt word may have meant."""
+    from difflib import get_close_matches
+
+    return next(iter(get_close_matches(word[:100], known, n=1, cutoff=cutoff)), None)
 
 
 def require_range(what: str, value: float, low: float, high: float) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from hostengine.core.entity import GPU, Entity
@@ -33,7 +34,12 @@ class Binding(NamedTuple):
 
     @property
     def entity(self) -> Entity:
-        return Entity(GPU, self.bus_id)
+        return _gpu_in(self.bus_id)
+
+
+@lru_cache(maxsize=256)
+def _gpu_in(bus_id: str) -> Entity:
+    return Entity(GPU, bus_id)
 
 
 class Host(NamedTuple):

@@ -49,6 +49,7 @@ class Inventory:
     def __init__(self, notices: list[Notice], stored: Ids) -> None:
         known = [Gpu(g.id, Binding(g.bus_id, g.inode), g.identity, reason=g.reason) for g in stored.gpus]
         self.gpus = {gpu.id: gpu for gpu in known if gpu.reason}  # In id order.
+        self.attached: list[Gpu] = []  # Likewise.
         self.awaited = [gpu for gpu in known if not gpu.reason]  # Attached before the restart, and not tried since.
         self._sick = {gpu.id for gpu in stored.gpus if gpu.is_sick}  # Before the restart.
         self._reserved = dict(stored.reserved)
@@ -68,13 +69,11 @@ class Inventory:
         gpus = sorted([*self.gpus.values(), *self.awaited], key=lambda gpu: gpu.id)
         return Ids(tuple(map(known, gpus)), dict(self._reserved), self._given)
 
-    @property
-    def attached(self) -> list[Gpu]:
-        return [gpu for gpu in self.gpus.values() if gpu.is_attached]
-
     def in_slot(self, bus_id: str) -> Gpu | None:
         """The GPU that is in a slot, or was there last. A slot may have had several."""
-        found = (gpu for gpu in self.gpus.values() if gpu.binding.bus_id == bus_id)
+        found = [gpu for gpu in self.gpus.values() if gpu.binding.bus_id == bus_id]
+        if len(found) == 1:
+            return found[0]
         return max(found, key=lambda gpu: (gpu.is_attached, gpu.reason != "replaced", gpu.id), default=None)
 
     def with_uuid(self, uuid: str) -> Gpu | None:
@@ -118,6 +117,7 @@ class Inventory:
                 self._apply(known or self._enrol(binding), binding, tried[binding])
         self._tell_detached([gpu for gpu in decided if not gpu.is_attached and gpu.id in self.gpus])
         self._mark_displaced()
+        self.attached = [gpu for gpu in self.gpus.values() if gpu.is_attached]
         return departed
 
     def _mark_displaced(self) -> None:

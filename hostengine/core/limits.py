@@ -1,4 +1,4 @@
-"""Limits on what clients can ask for. docs/security.md lists them."""
+"""Limits on what clients can ask for. docs/limits.md lists them."""
 
 BODY_BYTES = 2**20
 NAME_LENGTH = 255

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import NamedTuple
 
-from hostengine.core.fields import Missing, Value
+from hostengine.core.field_table import Missing, Value
 
 CALL_DEADLINE_S = 4
 HEARTBEAT_S = 1
@@ -108,6 +108,8 @@ class Xid(NamedTuple):
 Message = Ready | InitFailed | LibraryChanged | Heartbeat | Entered | Identified | Readings | Reply | Lost | Xid
 
 LENGTH = struct.Struct("=I")
+# These come every second, so they travel as plain tuples after their position here. Pickle would import their class.
+_ROUTINE = (Readings, Heartbeat)
 
 
 def next_heartbeat(now: float) -> float:
@@ -116,7 +118,8 @@ def next_heartbeat(now: float) -> float:
 
 def frame(*messages: Message | Orders | Request) -> bytes:
     # Pickle is safe here: both ends are this program, and the socket pair has no name.
-    body = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
+    plain = [(_ROUTINE.index(type(each)), *each) if type(each) in _ROUTINE else each for each in messages]
+    body = pickle.dumps(plain, pickle.HIGHEST_PROTOCOL)
     return LENGTH.pack(len(body)) + body
 
 
@@ -127,6 +130,7 @@ def unframe(buffer: bytearray) -> list[object]:
         end = LENGTH.size + LENGTH.unpack_from(buffer)[0]
         if len(buffer) < end:
             break
-        messages += pickle.loads(buffer[LENGTH.size : end])
+        for each in pickle.loads(buffer[LENGTH.size : end]):
+            messages.append(_ROUTINE[each[0]]._make(each[1:]) if type(each) is tuple else each)
         del buffer[:end]
     return messages

@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 from math import inf
 from operator import methodcaller
 
 from hostengine.core import scans
 from hostengine.core.cache import MIN_FRESH_S, Cache
-from hostengine.core.definitions import ALL_GPUS, Definitions
+from hostengine.core.definitions import Definitions
 from hostengine.core.dispatcher import Dispatcher
-from hostengine.core.entity import GPU, Entity, State, is_path
-from hostengine.core.fields import Missing, Value, named
+from hostengine.core.entity import GPU, Entity, State
+from hostengine.core.fields import Value, named
 from hostengine.core.host import Binding, Host
-from hostengine.core.instances import Instances, gpu_instance, uuid_in
+from hostengine.core.instances import Instances, gpu_instance
 from hostengine.core.inventory import Gpu, Inventory
 from hostengine.core.kernel_errors import KernelErrors
 from hostengine.core.kernel_lines import ErrorLine, LogAccess, LogGap, LoggedFault, Trouble
@@ -22,15 +21,15 @@ from hostengine.core.messages import Entered, Message, Orders, Readings, Reply, 
 from hostengine.core.module import Module
 from hostengine.core.notices import Notice
 from hostengine.core.parts import Parts
-from hostengine.core.plan import Histories, LiveWatch, plan, plan_histories
-from hostengine.core.problems import Problem, find_problems, problem_notices
-from hostengine.core.records import LAYOUT, Layout
+from hostengine.core.plan import LiveWatch
+from hostengine.core.planner import Planner
+from hostengine.core.problems import Problem
+from hostengine.core.reconciler import Reconciler
+from hostengine.core.records import LAYOUT
 from hostengine.core.registry import Found, Registry
 from hostengine.core.scans import Scanned
-from hostengine.core.sessions import CardStatus, Session
+from hostengine.core.sessions import Session
 from hostengine.core.site import ConfigStatus, Expected, Ignored
-from hostengine.core.slots import numbered_slots, with_cards
-from hostengine.core.states import STARTING
 from hostengine.core.supervisor import Supervisor
 from hostengine.core.tenant import Tenant
 from hostengine.core.view import STALL_S, NodeView
@@ -79,16 +78,10 @@ class Node(NodeView):
         self.injected_at: dict[tuple[Entity, int], float] = {}  # When each field was last injected.
         self.lags: dict[Binding, float] = {}
         self.scans: dict[Entity, Scanned] = {}  # The latest, of each entity that a collector scans.
-        self.scan_count = 0
-        self.plans = 0  # How many have been made, so that a collector need not compare them at each step.
         self.revision = 0  # Rises with every change that a reader could see.
-        self._layouts: dict[Binding, Layout] = {}
-        self._intervals: dict[Entity, dict[int, float]] = {}
-        self._bindings: set[Binding] = set()  # Those whose readings are planned.
-        self._paused_fields: set[int] = set()
-        self._histories: Histories = {}
-        self._derived_from: object = None
-        self._planned_from: object = None
+        self.paused_fields: set[int] = set()
+        self.planner = Planner(self, self.dispatcher)
+        self._reconciler = Reconciler(self)
         self._sent = 0  # How many of the notices the modules have been given.
         self._evaluated_at = 0.0
         self._evaluate_at = 0.0
@@ -96,26 +89,23 @@ class Node(NodeView):
         self._awaits_step = False
         self._awake_at = inf
         self._resumed_at = -inf
-        self._host_before = Host()
-        self._had_driver: bool | None = None
-        self._earlier_problems = self.definitions.boot.problems  # The last engine has journalled these.
 
     # Inputs. After any of them but a routine message, call `step`. Messages that come together may share one.
 
     def on_message(self, session: Session, message: Message, now: float) -> bool:
         """Take in a message from a driver process. Returns whether it was routine."""
         self._advance(now)
-        if self._awaits_step and isinstance(message, Readings) and message.instances:
-            self.step(now)  # Instances that have only just been found have no series before that.
+        if self._awaits_step and isinstance(message, Readings) and self._has_no_series_yet(message):
+            self.step(now)
         # XIDs wait for the next step, as they can come in floods.
         is_routine = isinstance(message, (Entered, Xid))
         if isinstance(message, (Readings, Reply)) and session is self.supervisor.main:
             binding = session.cards[message.bus_id]
-            layouts = self._layouts
+            layouts = self._reconciler.layouts
             self._record(binding, message)
             card = self.supervisor.cards.get(binding)
             is_well = card is not None and card.status.state is State.OK
-            is_routine = is_well and session.settled_at is not None and layouts is self._layouts
+            is_routine = is_well and session.settled_at is not None and layouts is self._reconciler.layouts
         elif isinstance(message, Xid) and session is self.supervisor.main:
             self.xids.add(Sighting(message.bus_id, message.time, message.code, "nvml", message.instance), now)
         self.supervisor.on_message(session, message, now)
@@ -156,11 +146,10 @@ class Node(NodeView):
         if found != self.registry.found.get(collector):
             self.registry.found = {**self.registry.found, collector: found}
             self.registry.update()
-            self._update_plan()  # New entities need their series before their first values.
+            self.planner.update(self.live)  # New entities need their series before their first values.
         for entity, read in values.items():
             self.cache.record(entity, time, read)
             self.scans[entity] = Scanned(time, read)
-        self.scan_count += 1
         self.revision += 1
 
     def on_reset(self, bus_ids: Iterable[str], with_switches: bool) -> None:
@@ -187,7 +176,7 @@ class Node(NodeView):
 
     def refresh(self) -> None:
         """Have the next step ask the modules again what they need, and let them evaluate."""
-        self._derived_from = None
+        self._reconciler.outdate()
 
     def step(self, now: float) -> None:
         self._advance(now)
@@ -198,23 +187,9 @@ class Node(NodeView):
         if self._logged_faults.update(self.host, self.is_detach_requested or self.is_in_reset, now):
             rows = dict(self._logged_faults.rows)
             self.amend(lambda definitions: definitions.with_rows(LOGGED_FAULTS, rows))
-        statuses = self.supervisor.card_statuses
-        driver = (
-            self.is_detach_requested,
-            self.supervisor.status,
-            self.supervisor.starts,
-            self.supervisor.library_error,
-        )
-        facts = (self.host, self.definitions, driver, statuses, self._layouts, self.registry.found, [*self.live])
-        if facts != self._derived_from:
-            self._derived_from = facts
+        if self._reconciler.update(now):
             self._evaluate_at = now
             self.revision += 1
-            self._note_new_driver(now)
-            self._update_gpus(statuses)
-            self._update_slots()
-            self._update_plan()
-            self._update_problems()
         attaching = self._attaching() if self.xids.waiting else set()
         for raised in self.xids.count(attaching, now):
             self.raise_xid(raised, now)
@@ -251,6 +226,12 @@ class Node(NodeView):
     def modules(self, modules: list[Module]) -> None:
         self.dispatcher.modules = modules
 
+    @property
+    def is_at_rest(self) -> bool:
+        """No step before the next heartbeat would find anything to do."""
+        is_evaluated = self._evaluate_at == next_heartbeat(self._evaluated_at) and not self._reconciler.is_outdated
+        return is_evaluated and self.supervisor.is_at_rest and not (self.xids.waiting or self.parts.failures)
+
     def take_notices(self, now: float) -> list[Notice]:
         if len(self.notices) > self._sent:
             self._send_events(now)
@@ -262,13 +243,11 @@ class Node(NodeView):
         return taken
 
     def orders(self, session: Session) -> Orders:
-        cards = session.cards if session.version else {}
-        planned = {bus_id for bus_id, binding in cards.items() if binding in self._bindings}
-        return {bus_id: self.intervals(cards[bus_id].entity) if bus_id in planned else {} for bus_id in cards}
+        return self.planner.orders(session)
 
     def intervals(self, entity: Entity) -> Mapping[int, float]:
         """How often its collector must read each field."""
-        return self._intervals.get(entity, {})
+        return self.planner.intervals(entity)
 
     def affected_by(self, notice: Notice, now: float) -> tuple[Tenant, ...]:
         if notice.tenants:
@@ -281,7 +260,7 @@ class Node(NodeView):
         known = self.dispatcher.ask(lambda module: set(module.jobs_on(gpu.entity)), if_failed=set[str]())
         return next((jobs.pop() for jobs in known if len(jobs) == 1), None)
 
-    # What follows from the inputs.
+    # Rounds, pauses and events.
 
     def _start_round(self, now: float) -> None:
         """Once a second, whatever has failed is tried again."""
@@ -310,126 +289,27 @@ class Node(NodeView):
     def _attaching(self) -> set[str]:
         """The bus ids of the cards that are attached, or will be."""
         out_of_reach = {b for b, status in self.supervisor.card_statuses.items() if status.state is State.DETACHED}
-        return {binding.bus_id for binding in self._bindings - out_of_reach}
+        return {binding.bus_id for binding in self.planner.bindings - out_of_reach}
+
+    def _has_no_series_yet(self, message: Readings) -> bool:
+        """Instances get theirs at a step. So does a sick card that turns out to be another than its slot held."""
+        gpu = self.inventory.in_slot(message.bus_id)
+        return bool(message.instances) or (gpu is not None and gpu.state in (State.LOST, State.HUNG))
 
     def _record(self, binding: Binding, message: Readings | Reply) -> None:
-        if binding not in self._bindings:  # Its slot may have a newer one by now.
+        if binding not in self.planner.bindings:  # Its slot may have a newer one by now.
             return
         self.cache.record(binding.entity, message.time, message.values)
         self.revision += 1
-        if message.time < self._evaluated_at:  # It came too late for its round, and the next one would replace it.
+        lag = message.lag if isinstance(message, Readings) else 0  # A GPU's turn may come after the heartbeat.
+        if message.time - lag < self._evaluated_at:  # It is too late for its round, and the next one would replace it.
             self._evaluate_at = self._evaluated_at
-        found = message.values.get(LAYOUT.id)
-        layout = Layout() if found is Missing.NOT_SUPPORTED else found
-        if isinstance(layout, Layout) and layout != self._layouts.get(binding):
-            kept = {other: old for other, old in self._layouts.items() if other in self.host.bound}
-            self._layouts = kept | {binding: layout}
+        if LAYOUT.id in message.values:
+            self._reconciler.note_layout(binding, message.values[LAYOUT.id])
         if isinstance(message, Readings):
             self.lags[binding] = message.lag
             for key, values in message.instances.items():
                 self.cache.record(gpu_instance(binding.entity, key), message.time, values)
-
-    def _note_new_driver(self, now: float) -> None:
-        """A restart of the engine does not count. After a load while no engine ran, all bindings are new."""
-        host = self.host
-        if not host.cards:
-            return
-        has_driver = host.module_state == "live" and not self.is_detach_requested
-        if self._had_driver is None:
-            known = {Binding(gpu.bus_id, gpu.inode) for gpu in self.definitions.boot.ids.gpus}
-            self._had_driver = not (known and host.bound and known.isdisjoint(host.bound))
-        if has_driver and not self._had_driver:
-            self.amend(lambda definitions: definitions.with_boot(driver_new_at=now))
-        self._had_driver = has_driver
-
-    def _update_gpus(self, statuses: dict[Binding, CardStatus]) -> None:
-        latched = self.definitions.is_driver_detached
-        self.kernel_errors.update(self.host, statuses)
-        explained = {b: self.kernel_errors.explain(b, status, self.faults_on(b)) for b, status in statuses.items()}
-        slots = {gpu: gpu.entity for gpu in self.inventory.attached}
-        answers = self.dispatcher.ask(lambda module: set(module.abandoned_slots()), if_failed=set[str]())
-        numbered = numbered_slots(self.definitions, self.host, abandoned=set[str]().union(*answers))
-        departed = self.inventory.update(explained, self.host, latched, numbered)
-        ids = self.inventory.stored
-        if ids != self.definitions.boot.ids:
-            self.amend(lambda definitions: definitions.with_boot(ids=ids))
-        self.xids.set_bound(self.host.bound)
-        for gpu in departed:
-            self.cache.forget(slots[gpu])
-            self.lags.pop(gpu.binding, None)
-            self.injections.pop(slots[gpu], None)
-            self.xids.latest.pop(gpu, None)
-        if self.is_detach_requested and self._layouts:
-            self._layouts = {}
-        attached = self.inventory.attached
-        self.xids.resume({self.binding_id(gpu.binding): gpu for gpu in attached})
-        self.instances.update({gpu: self._layouts[gpu.binding] for gpu in attached if gpu.binding in self._layouts})
-        self.registry.update()
-        gone = set() if latched else self._gone_members(departed)
-        if gone:
-            self.amend(lambda definitions: definitions.without_members(gone))
-
-    def _gone_members(self, departed: list[Gpu]) -> set[str | None]:
-        members = {member for member in self.definitions.members if not is_path(member)}
-        gone = {gpu.uuid for gpu in departed}
-        if self.supervisor.is_settled:
-            gone |= set(map(uuid_in, members)) - self.bound_uuids
-        surveyed = {gpu.uuid for gpu in self.instances.layouts}
-        present = self.present_members
-        destroyed = {member for member in members if uuid_in(member) in surveyed and member not in present}
-        return gone | destroyed | {member for member in members if uuid_in(member) in gone}
-
-    def _update_slots(self) -> None:
-        found = {gpu.binding.bus_id: gpu.uuid for gpu in self.inventory.attached if gpu.uuid}
-        amendment = partial(with_cards, before=self._host_before, host=self.host, found=found)
-        self._host_before = self.host
-        if amendment(self.definitions) is not self.definitions:
-            self.amend(amendment)
-
-    def _update_plan(self) -> None:
-        bindings = set() if self.is_detach_requested else set(self.host.bound)
-        for ended in self._bindings - bindings:
-            self.cache.forget(ended.entity)
-        self._bindings = bindings
-        sources = self.sources
-        # Streams come and go far more often than these.
-        facts = (self.definitions.watches, self.definitions.groups, sources)
-        if facts != self._planned_from:
-            self._planned_from = facts
-            self._histories = plan_histories(self.definitions, sources)
-        live = [*self.live, *self.dispatcher.required_watches()]
-        needs = plan(self._histories, [(watch, self._reach(watch)) for watch in live])
-        self.cache.apply(needs)
-        self.plans += 1
-        paused = self.dispatcher.ask(lambda module: set(module.paused_fields()), if_failed=set[int]())
-        self._paused_fields = {field for fields in paused for field in fields}
-        self._intervals = {
-            entity: {field: need.interval_s for field, need in fields.items() if not self.is_paused(field)}
-            for entity, fields in needs.items()
-        }
-
-    def _reach(self, watch: LiveWatch) -> set[Entity]:
-        reached = set(self.watched_by(watch))
-        if watch.entities is None and watch.group == ALL_GPUS:
-            reached.update(binding.entity for binding in self.host.bound)  # Also cards that have no id yet.
-        return reached
-
-    def _update_problems(self) -> None:
-        status = self.supervisor.status
-        library_error = self.supervisor.library_error
-        problems = find_problems(
-            self.host, self.definitions, status, library_error, self.expected_gpus, self.kernel_errors.probe_failures
-        )
-        for of_module in self.dispatcher.ask(lambda module: list(module.problems()), if_failed=list[Problem]()):
-            problems += of_module
-        self.notices += problem_notices(self.problems, problems, self._earlier_problems)
-        self.problems = problems
-        keys = frozenset(problem.key for problem in problems)
-        # Some problems only show again once the first attach has been tried.
-        self._earlier_problems = self._earlier_problems - keys if status == STARTING else frozenset()
-        journalled = keys | self._earlier_problems
-        if journalled != self.definitions.boot.problems:
-            self.amend(lambda definitions: definitions.with_boot(problems=journalled))
 
     def _send_events(self, now: float) -> None:
         while self._sent < len(self.notices):

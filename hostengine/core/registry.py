@@ -28,12 +28,15 @@ class Registry:
         self.found: Mapping[str, list[Found]] = {}  # By collector. NVML's entities are in the inventory.
         self.known: list[Description] = []  # Each GPU is followed by its instances.
         self.present: list[Entity] = []
+        self.sound: set[Entity] = set()  # Those that answer, without MIG instances.
         self.gpus: dict[Entity, Gpu] = {}
         self.instances: dict[Entity, Instance] = {}
         self._boot_id = boot_id
         self.inventory = inventory
         self.layouts = instances
         self._descriptions: dict[Entity, Description] = {}
+        self._collectors: dict[Entity | None, str] = {}
+        self._indexed: object = None
         self.update()
 
     def update(self) -> None:
@@ -49,6 +52,8 @@ class Registry:
         self.present = [known.entity for known in self.known if known.is_attached]
         awaited = map(self._of_gpu, inventory.awaited)
         self._descriptions = {each.entity: each for each in (*self.known, *awaited)}
+        self.sound = {entity for entity, each in self._descriptions.items() if each.state is State.OK}
+        self.sound -= self.instances.keys()
 
     def describe(self, entity: Entity) -> Description:
         """One that is not known counts as detached."""
@@ -56,7 +61,10 @@ class Registry:
 
     def collector_of(self, entity: Entity | None) -> str | None:
         """The one whose latest scan lists it, even as detached or missing."""
-        return next((name for name, found in self.found.items() if any(each.entity == entity for each in found)), None)
+        if self._indexed is not self.found:  # It is replaced, and never changed.
+            self._indexed = self.found
+            self._collectors = {each.entity: name for name, found in self.found.items() for each in found}
+        return self._collectors.get(entity)
 
     def with_members(self, members: Iterable[str]) -> list[Entity]:
         wanted = set(members)

@@ -31,11 +31,12 @@ def news_in(definitions: Definitions, collector: str, found: list[Found], values
             row = Remembered(each.entity, collector, each.model, must_stay=each.must_stay)
         else:
             continue
-        if each.is_steady:
-            row = replace(row, best=_raised(row.best, values.get(each.entity, {})))
+        best = _raised(row.best, values.get(each.entity, {})) if each.is_steady else row.best
+        if best != row.best:
+            row = replace(row, best=best)
         if each.must_stay and not (row.must_stay and each.below.issubset(row.below)):
             row = replace(row, must_stay=True, below=tuple(sorted(each.below.union(row.below))))
-        if row != stored:
+        if row is not stored:
             news[each.entity.path] = row
     return news
 

@@ -36,7 +36,8 @@ class CardRecord:
     retry_at: float = 0
 
     def set_state(self, state: State | None, reason: str | None = None) -> None:
-        self.status = CardStatus(self.status.identity, state, reason)
+        if state is not self.status.state or reason != self.status.reason:
+            self.status = CardStatus(self.status.identity, state, reason)
 
     def postpone(self, tried_at: float) -> None:
         self.failures += 1

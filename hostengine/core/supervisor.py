@@ -93,6 +93,14 @@ class Supervisor:
         return self.status.state is DriverState.ATTACHED and all(card.status.state for card in self.cards.values())
 
     @property
+    def is_at_rest(self) -> bool:
+        """One process samples every card, and nothing waits to be started, stopped or tried again."""
+        main = self.main
+        if not main or main.settled_at is None or main.stopped_at is not None or self.probe or self._host.leaving:
+            return False
+        return not any(card.is_excluded for card in self.cards.values())
+
+    @property
     def has_version_mismatch(self) -> bool:
         """The library on disk does not match the kernel module."""
         if self.status.state is DriverState.ATTACHED and self.library_error:
@@ -127,6 +135,8 @@ class Supervisor:
             return
         session.heard_at = now
         match message:
+            case Readings(bus_id=bus_id, is_warm=True):  # First, as nearly all are.
+                self._accept(session, session.cards[bus_id], now)
             case Ready(version, has_gpus):
                 session.version = version
                 session.has_gpus = has_gpus
@@ -143,8 +153,6 @@ class Supervisor:
             case Identified(bus_id, identity):
                 if card := self.cards.get(session.cards[bus_id]):
                     card.status = card.status._replace(identity=identity)
-            case Readings(bus_id, is_warm=True):
-                self._accept(session, session.cards[bus_id], now)
             case Lost(bus_id, is_out_of_reach=True) if self._was_never_opened(session.cards[bus_id]):
                 self._exclude(session, session.cards[bus_id], State.DETACHED, OUT_OF_REACH, now)
                 self.cards[session.cards[bus_id]].retry_at = now + REACH_RETRY_S
@@ -153,7 +161,8 @@ class Supervisor:
             case Heartbeat(stuck):
                 for bus_id in stuck:
                     self._on_stuck_call(session, session.cards[bus_id], now)
-        if isinstance(message, Readings | Lost) and session.entered == session.cards[message.bus_id]:
+        entered = session.entered
+        if entered and isinstance(message, Readings | Lost) and entered == session.cards[message.bus_id]:
             session.entered = None
 
     def exited(self, session: Session, code: int, now: float) -> None:

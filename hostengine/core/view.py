@@ -45,7 +45,7 @@ class NodeView:
     is_fabric_shared = False  # Fabric Manager links only the GPUs of its active partitions.
     is_in_reset = False  # The engine itself has stopped daemons, or has let go of the driver for nvidia-smi.
     clock_offset: float
-    _paused_fields: set[int]
+    paused_fields: set[int]
     _awake_at: float
     _resumed_at: float
 
@@ -64,7 +64,7 @@ class NodeView:
         return since is not None and now - since < DRIVER_GRACE_S
 
     def is_paused(self, field_id: int) -> bool:
-        return field_id in self._paused_fields
+        return field_id in self.paused_fields
 
     def binding_id(self, binding: Binding) -> str:
         return self.registry.binding_id(binding)
@@ -160,6 +160,27 @@ class NodeView:
 
     def latest(self, entity: Entity, field_id: int, now: float) -> Value:
         """The newest real value of a field on an entity that is present, or why there is none."""
+        series = self.cache.of(entity).get(field_id)
+        is_direct = entity in self.registry.sound and field_id not in self.paused_fields and field_id != XID.id
+        if is_direct and series and now < series.expires:  # The usual case, which is asked very often.
+            return series.value
+        return self._latest(entity, field_id, now)
+
+    def latest_of(self, entity: Entity, fields: Iterable[int], now: float) -> dict[int, Value]:
+        """As `latest` for each, in half the time."""
+        own = self.cache.of(entity) if entity in self.registry.sound else {}
+        indirect = {XID.id, *self.paused_fields}
+        values = {}
+        for field_id in fields:
+            series = own.get(field_id)
+            is_direct = field_id not in indirect
+            if is_direct and series and now < series.expires:
+                values[field_id] = series.value
+            else:
+                values[field_id] = self._latest(entity, field_id, now)
+        return values
+
+    def _latest(self, entity: Entity, field_id: int, now: float) -> Value:
         fact = self._fact(entity, field_id)
         if fact is not None:
             return fact

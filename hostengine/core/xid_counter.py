@@ -22,6 +22,7 @@ MAX_WAITING = 1000  # Of one kind. Any more are only counted, so that a flood pu
 # One job can raise thousands, which must not push all else out of the journal.
 BURST_EVENTS = 10
 BURST_S = 60
+LATE_LOG_S = 3600  # A log that could not be read for a while has lines about XIDs that NVML has long announced.
 
 XidKind = tuple[str, int, str]  # The bus id, the code and the severity.
 
@@ -128,6 +129,7 @@ class XidCounter:
     def count(self, attaching: Container[str], now: float) -> list[Raised]:
         """An XID from a card that is about to attach waits for that."""
         self._end_bursts(now)
+        self._forget_unmatched(now)
         self._waiting_by_kind = {}
         alike: dict[object, Raised] = {}
         for _ in range(len(self.waiting)):
@@ -208,6 +210,14 @@ class XidCounter:
 
     def _notice(self, gpu: Gpu | None, sighting: Sighting, now: float) -> Notice:
         return xid_notice(gpu, sighting, now, self._meanings.get((sighting.bus_id, sighting.cause)))
+
+    def _forget_unmatched(self, now: float) -> None:
+        for (bus_id, code, source), unmatched in list(self._unmatched.items()):
+            extra_s = LATE_LOG_S if source == "nvml" else 0
+            while unmatched and unmatched[0].duplicate_until + extra_s < now:
+                unmatched.popleft()
+            if not unmatched:
+                del self._unmatched[bus_id, code, source]
 
     def _end_bursts(self, now: float) -> None:
         for burst in [burst for burst, (began, _) in self._bursts.items() if now - began >= BURST_S]:

@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Sequence
 from ipaddress import IPv4Network, IPv6Network
 
-from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dcgmi_py.locations import is_loopback
 from hostengine.api.accepted import ConnectDcgm
+from hostengine.api.responses import Response
 from hostengine.services import Services
 
-NO_REST = PlainTextResponse("This port serves DCGM's protocol, and not the REST API.\n", 404)
+NO_REST = Response(b"This port serves DCGM's protocol, and not the REST API.\n", "text/plain", 404)
 
 
 class DcgmLoader:

@@ -26,7 +26,6 @@ def start_logging(simulated: bool, as_json: bool, debug: bool) -> logging.handle
     logging.raiseExceptions = False
     logging.basicConfig(level=logging.INFO, handlers=[handler])
     set_debug(debug)
-    logging.getLogger("uvicorn").setLevel(logging.ERROR)  # Below that, any client could fill the log.
     logging.getLogger("httpx").setLevel(logging.WARNING)  # It would log each URL, and a webhook's is a secret.
     listener = logging.handlers.QueueListener(records, logging.StreamHandler())
     listener.start()

@@ -8,14 +8,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from dcgmi_py import pem
 from dcgmi_py.locations import join_address
 from hostengine.api.server import serve
 from hostengine.daemon import StartError
 from hostengine.engine import Engine
-from hostengine.export import web
 from hostengine.export.app import Exporter
 from hostengine.export.page import RELOAD_S, SETTLE_S, Page
 from hostengine.export.polled import Polled
+from hostengine.export.web_config import WebConfig
 from hostengine.options import Address
 
 log = logging.getLogger(__name__)
@@ -25,13 +26,13 @@ class MetricsPort:
     """Follows its web configuration and the certificates in it, so that a renewal needs no restart."""
 
     def __init__(self, listener: socket.socket, path: Path | None) -> None:
-        self.config = web.load(path) if path else web.WebConfig()
+        self.config = load_web_config(path) if path else WebConfig()
         self._listener = listener
         self._path = path
 
     def open(self, engine: Engine, page: Page, headers: Sequence[tuple[bytes, bytes]]) -> None:
         exporter = Exporter(engine.node, page, self.config)
-        server = serve(exporter, self._listener, headers, self._tls())
+        server = serve(exporter, self._listener, headers, self._tls(), shortcut=exporter.answer_at_once)
 
         def reloaded() -> None:
             old = self.config
@@ -44,7 +45,9 @@ class MetricsPort:
 
         path = self._path
         if path:
-            file = Polled("web_config", lambda: web.load(path, self.config), RELOAD_S, reloaded, self.config, SETTLE_S)
+            file = Polled(
+                "web_config", lambda: load_web_config(path, self.config), RELOAD_S, reloaded, self.config, SETTLE_S
+            )
             page.sources.append(file)
             self._log_config()
         else:
@@ -58,6 +61,12 @@ class MetricsPort:
             log.info("%s guards the metrics with %s", self._path, ", ".join(self.config.guards))
         for warning in self.config.warnings:
             log.warning("%s: %s", self._path, warning)
+
+
+def load_web_config(path: Path, known: WebConfig | None = None) -> WebConfig:
+    from hostengine.export import web
+
+    return web.load(path, known)
 
 
 def listen(address: Address, flag: str) -> socket.socket:
@@ -81,16 +90,22 @@ def load_tls(certificate: str, key: str | None, admin_ca: str | None = None) -> 
         raise StartError(f"the key in {key} has a passphrase: give one without")
 
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    cert_text = _read_pem("--tls-cert", certificate)
+    key_text = _read_pem("--tls-key", key) if key else ""
     try:
-        context.load_cert_chain(certificate, key, refuse_passphrase)
+        pem.load_certificate(context, cert_text, key_text, refuse_passphrase)
     except OSError as error:
         cause = "they are not a PEM certificate and its key" if isinstance(error, ssl.SSLError) else error.strerror
         raise StartError(f"cannot load --tls-cert {certificate} and --tls-key {key}: {cause}") from None
     if admin_ca:
         context.verify_mode = ssl.CERT_OPTIONAL  # Readers and the token's holder need none.
         try:
-            context.load_verify_locations(admin_ca)
-        except OSError as error:
-            cause = "it is not a PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
-            raise StartError(f"cannot load --tls-admin-ca {admin_ca}: {cause}") from None
+            with pem.as_file(_read_pem("--tls-admin-ca", admin_ca)) as path:
+                context.load_verify_locations(path)
+        except ssl.SSLError:
+            raise StartError(f"cannot load --tls-admin-ca {admin_ca}: it is not a PEM certificate") from None
     return context
+
+
+def _read_pem(flag: str, path: str) -> str:
+    return pem.read(path, lambda cause: StartError(f"cannot load {flag}: {cause}"))

@@ -27,6 +27,7 @@ class DcgmConnection(asyncio.Protocol):
         ended: Ended,
     ) -> None:
         self.is_dropped = False
+        self.has_sent_data = True  # Its first byte told the protocol.
         self._refusals = refusals
         self._memory = memory
         self._transport = transport

@@ -5,7 +5,7 @@ from typing import Any
 
 import pynvml
 
-from hostengine.core.fields import Missing
+from hostengine.core.field_table import Missing
 from hostengine.driver.device import attempt
 
 

@@ -2,15 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import count
+from collections.abc import Callable, Sequence
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 import pynvml
 
-from hostengine.core.fields import Field, Missing, Value
+from hostengine.core.field_table import Field, Missing, Value
 from hostengine.driver import nvlink
-from hostengine.driver.batch import ALL_LINKS, UNTOUCHED, Entry, read_together
+from hostengine.driver.batch import ALL_LINKS, UNTOUCHED, Batch, Entry, read_together
 from hostengine.driver.device import Device
 from hostengine.driver.fallbacks import read_fallback
 from hostengine.driver.versions import field_id
@@ -33,12 +33,23 @@ class Wanted(NamedTuple):
     entries: list[Entry]
 
 
+class Step(NamedTuple):
+    """How one field comes from the answers of all calls, put end to end."""
+
+    field: int
+    nvml_field: int
+    positions: list[int]
+    over_links: Callable[[Any, Sequence[Value]], Value] | None
+
+
 class BatchReader:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._waiting: dict[Field, Source] = {}  # Their entries are not known yet.
         self._wanted: list[Wanted] = []
-        self._calls: list[list[Entry]] = []
+        self._links: range | None = None  # Those that its entries are for.
+        self._calls: list[Batch] = []
+        self._steps: list[Step] = []
         self._call_of: dict[Entry, int] = {}
         self._new_calls = count(_LINK_COUNTERS_CALL + 1)
         self._refused: dict[Entry, Value] = {}  # The entries that are refused even when read alone.
@@ -49,44 +60,54 @@ class BatchReader:
             if match := _SOURCE.fullmatch(field.source):
                 self._waiting[field] = Source(match[1], match[2] or "0")
         self._wanted = []
+        self._links = None
         self._calls = []
+        self._steps = []
 
-    def read(self, handle: Any) -> Iterator[tuple[Field, Value]]:
-        if self._waiting:
-            yield from self._find_entries(handle).items()
-        answers: dict[Entry, Value] = {}
-        for entries in self._calls:
-            answers.update(self._read_call(handle, entries))
-        for field, (name, scope), entries in self._wanted:
-            if scope in _OVER_LINKS:
-                value = self._device.ask(_OVER_LINKS[scope], handle, [answers[entry] for entry in entries])
+    def read(self, handle: Any) -> dict[int, Value]:
+        values = self._find_entries(handle) if self._waiting else {}
+        steps = self._steps  # A call that fails arranges others for the next read.
+        answers: list[Value] = []
+        for call in self._calls:
+            answers += self._read_call(handle, call)
+        for field, nvml_field, positions, over_links in steps:
+            if over_links:
+                value = self._device.ask(over_links, handle, [answers[position] for position in positions])
             else:
-                value = answers[entries[0]]
+                value = answers[positions[0]]
             if type(value) is Missing:
-                value = self._device.ask(read_fallback, handle, getattr(pynvml, name), value)
-            yield field, value
+                value = self._device.ask(read_fallback, handle, nvml_field, value)
+            values[field] = value
+        return values
 
-    def _find_entries(self, handle: Any) -> dict[Field, Missing]:
+    def has_other_links(self) -> bool:
+        """Whether the driver now lists other NVLinks than those that are read."""
+        return self._links is not None and self._links != self._device.ask(nvlink.numbers, self._device.handle)
+
+    def _find_entries(self, handle: Any) -> dict[int, Value]:
         """Entries depend on the driver's version and the GPU's links. Returns the fields that have none, and why."""
-        reasons = {}
+        reasons: dict[int, Value] = {}
         links = None
         for field, (name, scope) in list(self._waiting.items()):
             if scope in _OVER_LINKS:
                 links = links or self._device.ask(nvlink.numbers, handle)
                 scopes = links
+                if isinstance(links, range):
+                    self._links = links
             else:
                 scopes = [ALL_LINKS if scope == "all" else int(scope)]
             number = self._device.ask(field_id, getattr(pynvml, name))
             if isinstance(number, Missing):
-                reasons[field] = number
+                reasons[field.id] = number
             elif isinstance(scopes, Missing):
-                reasons[field] = scopes
+                reasons[field.id] = scopes
             else:
                 entries = [(number, each) for each in scopes]
                 self._wanted.append(Wanted(field, self._waiting.pop(field), entries))
                 # On GB200 these counters and the ECC fields fail when they share a call.
                 call = _LINK_COUNTERS_CALL if "NVLINK_COUNT_" in name else _FIRST_CALL
-                self._call_of = dict.fromkeys(entries, call) | self._call_of
+                for entry in entries:
+                    self._call_of.setdefault(entry, call)
         self._arrange_calls()
         return reasons
 
@@ -94,18 +115,28 @@ class BatchReader:
         calls = defaultdict(list)
         for entry in dict.fromkeys(entry for wanted in self._wanted for entry in wanted.entries):
             calls[self._call_of[entry]].append(entry)
-        self._calls = list(calls.values())
+        self._calls = list(map(Batch, calls.values()))
+        position_of = dict(zip(chain.from_iterable(calls.values()), count()))
+        self._steps = [
+            Step(field.id, getattr(pynvml, name), [position_of[entry] for entry in entries], _OVER_LINKS.get(scope))
+            for field, (name, scope), entries in self._wanted
+        ]
 
-    def _read_call(self, handle: Any, entries: list[Entry]) -> dict[Entry, Value]:
+    def _read_call(self, handle: Any, call: Batch) -> list[Value]:
+        found: list[Value] | Missing = self._device.ask(call.read, handle)
+        if type(found) is list and Missing not in map(type, found):
+            return found
+        return list(self._check_failures(handle, call.entries, found).values())
+
+    def _check_failures(
+        self, handle: Any, entries: Sequence[Entry], found: list[Value] | Missing
+    ) -> dict[Entry, Value]:
         """One entry can fail the others, so a failure counts only once the entry has failed alone."""
-        found = self._device.ask(read_together, handle, entries)
         if isinstance(found, Missing):
             answers: dict[Entry, Value] = dict.fromkeys(entries, found)
             doubted = entries
         else:
             answers = dict(zip(entries, found, strict=True))
-            if Missing not in map(type, found):
-                return answers
             doubted = [
                 entry
                 for entry, answer in answers.items()

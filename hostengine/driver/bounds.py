@@ -1,9 +1,12 @@
 """Drops readings, and rises of running totals, that are more than the card can do."""
 
 import time
+from collections.abc import Callable
+from functools import lru_cache
 from math import inf
+from typing import Any
 
-from hostengine.core.fields import Field, Missing, Value
+from hostengine.core.field_table import Field, Missing, Value
 from hostengine.driver.ceilings import CEILINGS
 from hostengine.driver.device import Device
 from hostengine.driver.integrated import is_integrated
@@ -13,6 +16,8 @@ _NEEDING_SLOT = ("slot", "pcie")  # For a GPU with no PCIe slot, NVML makes up a
 _SCALES = {"mJ": 1e3, "ns": 1e9, "KB/s": 1e-3, "MB/s": 1e-6}
 # The units of running totals, and how long the driver may take to bring one up to date.
 _LAGS_S = {"mJ": 1, "bytes": 2, "ns": 5}
+
+Convert = Callable[[Value, float], Value]  # Takes what a field's source gave, and when its read began.
 
 
 class Total:
@@ -56,45 +61,80 @@ class Bounds:
     """All readers of a GPU share one, so that they serve the same totals."""
 
     def __init__(self, device: Device) -> None:
+        self.converters: dict[int, Convert] = {}  # By field, until a ceiling changes.
         self._device = device
         self._ceilings: dict[str, float] = {}
-        self._fresh: set[str] = set()  # The ceilings that have been read since the last refresh.
-        self._most: dict[int, float] = {}  # By field, in its own unit.
+        self._asked: set[str] = set()  # Also the ceilings that could not be read.
         self._totals: dict[int, Total] = {}
         self._is_integrated: bool | None = None
 
-    def check(self, field: Field, value: Value, started: float) -> Value:
-        if field.ceiling in _NEEDING_SLOT and self._lacks_slot():
-            return Missing.NOT_SUPPORTED
-        if isinstance(value, str):
-            return value
-        most = self._most.get(field.id) or self._find_most(field)
-        if field.unit not in _LAGS_S:
-            return value if value <= most else Missing.OUT_OF_RANGE
-        if most == inf:
-            return value
-        if field.id not in self._totals:
-            self._totals[field.id] = Total(int(value), _LAGS_S[field.unit], started)
-            return value
-        return self._totals[field.id].follow(int(value), most, started, time.monotonic())
+    def add_converter(self, field: Field) -> Convert:
+        """What `Field.convert` does, and then the check against the field's ceiling."""
+        self.converters[field.id] = self._converter(field)
+        return self.converters[field.id]
 
     def refresh_ceilings(self) -> None:
         """Ceilings change with the GPU's modes, and one that could not be read is tried again."""
-        self._fresh.clear()
-        self._most.clear()
+        before = dict(self._ceilings), self._is_integrated
+        for name in self._asked:
+            self._read_ceiling(name)
+        if not self._asked.isdisjoint(_NEEDING_SLOT):
+            self._lacks_slot()
+        if (self._ceilings, self._is_integrated) != before:
+            self.converters.clear()
+
+    def _converter(self, field: Field) -> Convert:
+        if field.ceiling in _NEEDING_SLOT and self._lacks_slot():
+            return lambda raw, started: Missing.NOT_SUPPORTED
+        if not field.is_numeric:
+            return lambda raw, started: raw
+        most = self._find_most(field) if field.ceiling else inf
+        if field.unit in _LAGS_S and most < inf:
+            return self._total_converter(field, most)
+        return _number_converter(field, min(field.high, most))
+
+    def _total_converter(self, field: Field, most_per_s: float) -> Convert:
+        to_number = _number_converter(field, field.high)
+
+        def convert(raw: Value, started: float) -> Value:
+            value = to_number(raw, started)
+            if isinstance(value, str):
+                return value
+            if total := self._totals.get(field.id):
+                return total.follow(int(value), most_per_s, started, time.monotonic())
+            self._totals[field.id] = Total(int(value), _LAGS_S[field.unit], started)
+            return value
+
+        return convert
 
     def _find_most(self, field: Field) -> float:
-        name = field.ceiling
-        if name not in self._fresh:
-            self._fresh.add(name)
-            found = self._device.ask(CEILINGS[name], self._device.handle)
-            if not isinstance(found, Missing) and 0 < found < inf:
-                self._ceilings[name] = found
-        self._most[field.id] = self._ceilings.get(name, inf) * _SCALES.get(field.unit, 1)
-        return self._most[field.id]
+        if field.ceiling not in self._asked:
+            self._asked.add(field.ceiling)
+            self._read_ceiling(field.ceiling)
+        return self._ceilings.get(field.ceiling, inf) * _SCALES.get(field.unit, 1)
+
+    def _read_ceiling(self, name: str) -> None:
+        found = self._device.ask(CEILINGS[name], self._device.handle)
+        if not isinstance(found, Missing) and 0 < found < inf:
+            self._ceilings[name] = found
 
     def _lacks_slot(self) -> bool:
         if self._is_integrated is None:
             found = self._device.ask(is_integrated, self._device.handle)
             self._is_integrated = None if isinstance(found, Missing) else found
         return bool(self._is_integrated)
+
+
+def _number_converter(field: Field, high: float) -> Convert:
+    return _scaler(field.multiplier, field.divisor, field.low, high, int if field.type == "int" else float)
+
+
+@lru_cache(maxsize=256)  # Many fields, and all GPUs of one model, have the same.
+def _scaler(multiplier: int, divisor: int, low: int, high: float, to_type: Callable[[float], float]) -> Convert:
+    def convert(raw: Any, started: float) -> Value:
+        if type(raw) is Missing:
+            return raw
+        value = raw * multiplier if divisor == 1 else raw / divisor
+        return to_type(value) if low <= value <= high else Missing.OUT_OF_RANGE  # NaN fails this too.
+
+    return convert

@@ -10,7 +10,7 @@ from typing import Any
 
 import pynvml
 
-from hostengine.core.fields import Missing
+from hostengine.core.field_table import Missing
 from hostengine.driver import nvlink
 from hostengine.driver.batch import read_batch
 from hostengine.driver.versions import newer_or_older

@@ -2,7 +2,6 @@
 
 import os
 import select
-import socket
 import threading
 import time
 from typing import cast
@@ -13,8 +12,8 @@ from hostengine.core.messages import GATHER_S, HEARTBEAT_S, Message, Orders, Req
 class Channel:
     def __init__(self, descriptor: int, gathers: bool = True) -> None:
         self._gathers = gathers
-        self._socket = socket.socket(fileno=descriptor)
-        self._socket.set_inheritable(False)  # NVML may start nvidia-modprobe.
+        self._descriptor = descriptor  # Importing `socket` would cost a third of a MiB.
+        os.set_inheritable(descriptor, False)  # NVML may start nvidia-modprobe.
         self._sending = threading.Lock()
         self._received = bytearray()
         self._unsent: list[Message] = []
@@ -25,18 +24,20 @@ class Channel:
             self._unsent.append(message)
             if can_wait and self._gathers and time.monotonic() % HEARTBEAT_S < GATHER_S:
                 return
+            data = frame(*self._unsent)
             try:
-                self._socket.sendall(frame(*self._unsent))
+                while data:
+                    data = data[os.write(self._descriptor, data) :]
             except ConnectionError:
                 os._exit(0)
             self._unsent.clear()
 
     def receive(self, until: float) -> list[Orders | Request]:
         """What the engine has sent. Waits for it up to the monotonic time `until`."""
-        readable, _, _ = select.select([self._socket], [], [], max(0, until - time.monotonic()))
+        readable, _, _ = select.select([self._descriptor], [], [], max(0, until - time.monotonic()))
         if readable:
             try:
-                data = self._socket.recv(1 << 16)
+                data = os.read(self._descriptor, 1 << 16)
             except ConnectionError:
                 data = b""
             if not data:

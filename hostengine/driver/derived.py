@@ -6,7 +6,7 @@ from typing import Any
 
 import pynvml
 
-from hostengine.core.fields import Missing, Value
+from hostengine.core.field_table import Missing, Value
 from hostengine.core.records import ThermalLimits
 from hostengine.driver.batch import read_batch
 from hostengine.driver.versions import newer_or_older

@@ -3,16 +3,17 @@
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import pynvml
 
-from hostengine.core.fields import Missing
+from hostengine.core.field_table import Missing
 from hostengine.core.messages import CALL_DEADLINE_S, Identity
 from hostengine.driver import host
 
 NVML_ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
+_CALL_ERRORS = (*NVML_ERRORS, UnicodeDecodeError)  # A damaged InfoROM gives junk for text.
 
 _FATAL = {
     pynvml.NVML_ERROR_GPU_IS_LOST,
@@ -64,10 +65,12 @@ def attempt(function: Callable[..., Any], *arguments: object) -> Any:
     """The answer to a call, or the Missing that says why there is none. Raises GpuLost."""
     try:
         return function(*arguments)
-    except NVML_ERRORS as error:
-        return reason_for(code_of(error))
-    except UnicodeDecodeError:  # A damaged InfoROM gives junk for text.
-        return Missing.FAILED
+    except _CALL_ERRORS as error:
+        return _reason_of(error)
+
+
+def _reason_of(error: Exception) -> Missing:
+    return Missing.FAILED if isinstance(error, UnicodeDecodeError) else reason_for(code_of(error))
 
 
 def code_of(error: Exception) -> int:
@@ -117,9 +120,25 @@ class Device:
         """An `attempt` that counts as a hang if it takes too long."""
         self._busy_since = time.monotonic()
         try:
-            return attempt(function, *arguments)
+            return function(*arguments)
+        except _CALL_ERRORS as error:
+            return _reason_of(error)
         finally:
             self._busy_since = None
+
+    def ask_each(self, calls: Iterable[Callable[[Any], Any]], handle: Any) -> list[Any]:
+        """As `ask` for each in turn, at less cost."""
+        answers = []
+        try:
+            for call in calls:
+                self._busy_since = time.monotonic()
+                try:
+                    answers.append(call(handle))
+                except _CALL_ERRORS as error:
+                    answers.append(_reason_of(error))
+        finally:
+            self._busy_since = None
+        return answers
 
     def _ask_or_none(self, function: Callable[[Any], Any]) -> Any:
         answer = self.ask(function, self.handle)

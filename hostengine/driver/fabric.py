@@ -5,7 +5,7 @@ from typing import Any
 
 import pynvml
 
-from hostengine.core.fields import Missing, Value
+from hostengine.core.field_table import Missing, Value
 from hostengine.driver.device import attempt
 
 # DCGM's states. The lower ones are NVML's own.

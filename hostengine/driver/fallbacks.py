@@ -6,7 +6,7 @@ from typing import Any
 
 import pynvml
 
-from hostengine.core.fields import Missing, Value
+from hostengine.core.field_table import Missing, Value
 from hostengine.driver import nvlink
 from hostengine.driver.batch import UNTOUCHED, read_together
 from hostengine.driver.device import attempt

@@ -6,7 +6,7 @@ from typing import Any
 
 import pynvml
 
-from hostengine.core.fields import Missing, Value
+from hostengine.core.field_table import Missing, Value
 from hostengine.driver.device import Device, attempt, reason_for
 
 MIN_WINDOW_S = 0.11  # NVML refreshes the counters every 100 ms.
@@ -22,6 +22,7 @@ class GpmWindow:
         self._taken_at: float | None = None
         self._asked: list[int] = []
         self._request: Any = None  # It has room for every metric, 19 KB, and so is kept.
+        self._answers = memoryview(b"")  # The part of it that is in use.
 
     def read(self, metrics: list[int]) -> list[Value] | Missing | None:
         """The metrics since the previous read, or None if that is too soon to tell."""
@@ -58,12 +59,12 @@ class GpmWindow:
     def _compute(self, metrics: list[int]) -> list[Value]:
         if metrics != self._asked:
             self._request = _request_for(metrics)
+            self._answers = memoryview(self._request.metrics)[: len(metrics)]
             self._asked = metrics
         request = self._request
         request.sample1, request.sample2 = self._samples
         pynvml.nvmlGpmMetricsGet(request)
-        entries = _ENTRY.iter_unpack(memoryview(request.metrics)[: len(metrics)])
-        return [reason_for(status) if status else value for status, value in entries]
+        return [reason_for(status) if status else value for status, value in _ENTRY.iter_unpack(self._answers)]
 
 
 def _request_for(metrics: list[int]) -> Any:

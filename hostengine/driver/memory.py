@@ -1,14 +1,14 @@
 """Sources in the field table that concern a GPU's memory."""
 
 import re
-from ctypes import byref
+from ctypes import Structure, byref
 from typing import Any, NamedTuple
 
 import pynvml
 
-from hostengine.core.fields import Missing, Value
+from hostengine.core.field_table import Missing, Value
 from hostengine.driver import host
-from hostengine.driver.direct import call_directly
+from hostengine.driver.direct import call_directly, find_function
 from hostengine.driver.integrated import is_integrated
 
 
@@ -28,12 +28,33 @@ class Memory(NamedTuple):
         return self.used / usable if usable > 0 else Missing.OUT_OF_RANGE
 
 
-def frame_buffer(handle: Any) -> Memory | Missing:
-    try:
-        memory = _own(handle)
-    except pynvml.NVMLError_NotSupported:
-        return _of_host() if is_integrated(handle) else Missing.NOT_SUPPORTED
-    return _of_host() if not memory.total and is_integrated(handle) else memory
+class _MemoryInfo(Structure):
+    _fields_ = pynvml.c_nvmlMemory_v2_t._fields_  # pynvml's class runs Python code for each attribute.
+
+
+class FrameBuffer:
+    def __init__(self) -> None:
+        self._function = find_function("nvmlDeviceGetMemoryInfo_v2")
+        self._info = _MemoryInfo()
+        self._output = byref(self._info)
+
+    def read(self, handle: Any) -> Memory | Missing:
+        try:
+            memory = self._own(handle)
+        except pynvml.NVMLError_NotSupported:
+            return _of_host() if is_integrated(handle) else Missing.NOT_SUPPORTED
+        return _of_host() if not memory.total and is_integrated(handle) else memory
+
+    def _own(self, handle: Any) -> Memory:
+        info = self._info
+        info.version = pynvml.nvmlMemory_v2
+        status = self._function(handle, self._output)
+        if not status:
+            return _within(info.total, info.free, info.used, info.reserved)
+        if status not in (pynvml.NVML_ERROR_FUNCTION_NOT_FOUND, pynvml.NVML_ERROR_NOT_SUPPORTED):
+            raise pynvml.NVMLError(status)
+        older = pynvml.nvmlDeviceGetMemoryInfo(handle)  # All that driver 470 has.
+        return _within(older.total, older.free, older.used)
 
 
 def bar1(handle: Any) -> Memory:
@@ -46,15 +67,6 @@ def unrepairable(handle: Any) -> Value:
     status = pynvml.c_nvmlUnrepairableMemory_v1_t()
     call_directly("nvmlDeviceGetUnrepairableMemoryFlag_v1", handle, byref(status))
     return int(status.unrepairableMemory if status.version == pynvml.nvmlUnrepairableMemory_v1 else status.version)
-
-
-def _own(handle: Any) -> Memory:
-    try:
-        found = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)
-    except (pynvml.NVMLError_FunctionNotFound, pynvml.NVMLError_NotSupported):  # Driver 470 has only the first version.
-        found = pynvml.nvmlDeviceGetMemoryInfo(handle)
-        return _within(found.total, found.free, found.used)
-    return _within(found.total, found.free, found.used, found.reserved)
 
 
 def _within(total: int, *parts: int) -> Memory:

@@ -6,16 +6,17 @@ from typing import Any
 
 import pynvml
 
-from hostengine.core.fields import Missing
+from hostengine.core.field_table import Missing
 from hostengine.core.records import ComputeSlice, GpuSlice, Layout
 from hostengine.driver.device import attempt
 
 NO_INSTANCE = 0xFFFFFFFF
+_MIG_OFF = Layout()
 
 
 def layout(handle: Any) -> Layout:
     if not pynvml.nvmlDeviceGetMigMode(handle)[0]:
-        return Layout()
+        return _MIG_OFF
     capacity = pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)
     # Only root can list GPU instances. Other users find those that have a compute instance, as its parent.
     listed = attempt(lambda: list(_gpu_instances(handle)))

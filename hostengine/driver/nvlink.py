@@ -1,24 +1,62 @@
 """Sources in the field table that concern a GPU's NVLinks."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import pynvml
 
-from hostengine.core.fields import Missing, Value
+from hostengine.core.field_table import Missing, Value
 from hostengine.core.host import parse_bus_id
 from hostengine.core.records import Link
-from hostengine.driver.batch import ALL_LINKS, read_alone, read_batch
+from hostengine.driver.batch import ALL_LINKS, Batch, read_alone
 from hostengine.driver.device import attempt
+from hostengine.driver.prepared import Call, prepare
 
 _NO_ERRORS = 0xFFF  # 15e-255, which is how NVML packs a ratio of zero.
 
 
-def links(handle: Any) -> tuple[Link, ...] | Missing:
-    states = _states(handle, _count(handle))
-    if isinstance(states, Missing):
-        return states
-    return tuple(_link(handle, number, state) for number, state in states.items())
+class Links:
+    """Asks for each link's state at every read, and for its far end only when it has come up."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Link, ...] = ()
+        self._state_calls: list[Call] = []  # One for each link, while all are up and their far ends known.
+
+    def read(self, handle: Any) -> tuple[Link, ...] | Missing:
+        count = _count(handle)
+        if count == len(self._last) == len(self._state_calls) and attempt(self._are_all_active, handle) is True:
+            return self._last
+        self._state_calls = []
+        states = _states(handle, count)
+        if isinstance(states, Missing):
+            self._last = ()
+            return states
+        placed = {link.number: link for link in self._last if _is_placed(link)}
+        self._last = tuple(
+            placed[number] if state is True and number in placed else _link(handle, number, state)
+            for number, state in states.items()
+        )
+        if all(map(_is_placed, self._last)):
+            self._state_calls = [prepare("nvmlDeviceGetNvLinkState", number) for number in states]
+        return self._last
+
+    def _are_all_active(self, handle: Any) -> bool:
+        return all(call(handle) for call in self._state_calls)
+
+
+class Traffic:
+    """The KiB sent and received so far."""
+
+    def __init__(self, link: int = ALL_LINKS) -> None:
+        counters = (pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX)
+        self._batch = Batch([(counter, link) for counter in counters])
+
+    def read(self, handle: Any) -> Value:
+        sent, received = self._batch.read_checked(handle)
+        if isinstance(sent, str):
+            return sent
+        return received if isinstance(received, str) else sent + received
 
 
 def numbers(handle: Any) -> range | Missing:
@@ -33,15 +71,9 @@ def numbers(handle: Any) -> range | Missing:
     return range(end) if end else Missing.NOT_SUPPORTED
 
 
-def kib(handle: Any, link: int = ALL_LINKS) -> Value:
-    counters = (pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX)
-    sent, received = read_batch(handle, [(counter, link) for counter in counters])
-    if isinstance(sent, str):
-        return sent
-    return received if isinstance(received, str) else sent + received
-
-
 def total(handle: Any, by_link: Sequence[Value]) -> Value:
+    if Missing not in map(type, by_link):
+        return sum(map(int, by_link))
     counts = _usable(handle, by_link)
     return counts if isinstance(counts, Missing) else sum(counts.values())
 
@@ -110,6 +142,15 @@ def _is_up(handle: Any, number: int) -> bool | Missing:
     return bool(read_alone(handle, pynvml.NVML_FI_DEV_NVLINK_GET_STATE, number) == pynvml.NVML_NVLINK_STATE_SLEEP)
 
 
+def _is_placed(link: Link) -> bool:
+    return link.is_switched or link.remote is not None
+
+
+@cache  # An object that all GPUs share is pickled once for all of them.
+def _switched_link(number: int) -> Link:
+    return Link(number, True, is_switched=True)
+
+
 def _link(handle: Any, number: int, is_up: bool | Missing) -> Link:
     if isinstance(is_up, Missing):
         return Link(number, None)
@@ -117,6 +158,6 @@ def _link(handle: Any, number: int, is_up: bool | Missing) -> Link:
         return Link(number, False)
     kind = attempt(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, number)
     if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
-        return Link(number, True, is_switched=True)
+        return _switched_link(number)
     remote = attempt(lambda: pynvml.nvmlDeviceGetNvLinkRemotePciInfo(handle, number).busId)
     return Link(number, True, None if isinstance(remote, Missing) else parse_bus_id(remote))

@@ -5,7 +5,7 @@ from typing import Any
 
 import pynvml
 
-from hostengine.core.fields import Missing, Value
+from hostengine.core.field_table import Missing, Value
 from hostengine.driver import host
 
 NVML_SOCKET = "/var/run/nvidia-persistenced/socket"

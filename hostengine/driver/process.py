@@ -24,7 +24,7 @@ from hostengine.driver import host
 from hostengine.driver.channel import Channel
 from hostengine.driver.device import NVML_ERRORS, Device, code_of, describe
 from hostengine.driver.installed import follow_library, load_from
-from hostengine.driver.sampler import Sampler
+from hostengine.driver.sampler import Sampler, read_in_turn
 from hostengine.driver.serial_access import SerialAccess
 from hostengine.parent import die_with_parent
 
@@ -43,6 +43,8 @@ def serve(arguments: list[str]) -> NoReturn:
 
     access = SerialAccess(channel.send).take if is_serial else nullcontext
     samplers: dict[str, Sampler] = {}
+    if not is_serial:
+        threading.Thread(target=read_in_turn, args=(samplers,), daemon=True).start()
     beat_at = 0.0
     while True:
         for orders in channel.receive(until=beat_at):
@@ -53,7 +55,9 @@ def serve(arguments: list[str]) -> NoReturn:
                 if bus_id in samplers:
                     samplers[bus_id].order(intervals)
                 else:
-                    samplers[bus_id] = Sampler(bus_id, intervals, channel.send, access, position=len(samplers))
+                    samplers[bus_id] = Sampler(
+                        bus_id, intervals, channel.send, access, position=len(samplers), has_shared_thread=not is_serial
+                    )
                     samplers[bus_id].start()
         now = time.monotonic()
         if now >= beat_at:
@@ -62,6 +66,8 @@ def serve(arguments: list[str]) -> NoReturn:
             beat_at = next_heartbeat(now)
             stuck = tuple(bus_id for bus_id, sampler in samplers.items() if sampler.device.is_stuck)
             channel.send(Heartbeat(stuck))
+            for sampler in samplers.values():
+                sampler.wake_if_late(now)
 
 
 def _initialise(channel: Channel, roots: list[str]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import pynvml
 
-from hostengine.core.fields import FIELDS, Kind, Missing, Value
+from hostengine.core.field_table import Kind, Missing, Value, row_of
 from hostengine.core.messages import Reply, Request, Setting
 from hostengine.driver.bounds import Bounds
 from hostengine.driver.device import NVML_ERRORS, Device, code_of, describe, reason_for
@@ -39,8 +39,8 @@ def carry_out(device: Device, bounds: Bounds, request: Request, constants: Mappi
     reader = Reader(device, bounds=bounds)
     values = {field_id: constants[field_id] for field_id in request.fields if field_id in constants}
     if request.is_thorough:
-        values = {field_id: value for field_id, value in values.items() if FIELDS[field_id].kind is not Kind.SLOW}
-    readable = [FIELDS[field_id] for field_id in request.fields if FIELDS[field_id].kind is not Kind.EVENT]
+        values = {field_id: value for field_id, value in values.items() if row_of(field_id).kind is not Kind.SLOW}
+    readable = [row_of(field_id) for field_id in request.fields if row_of(field_id).kind is not Kind.EVENT]
     for wait_s in (0, SECOND_READING_S):  # Rates have a value only in the second pass.
         reader.select([field for field in readable if field.id not in values])
         if reader.fields:

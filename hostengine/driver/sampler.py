@@ -1,29 +1,27 @@
-"""One thread for each GPU, so that a call which never returns costs that GPU alone."""
+"""One thread for each GPU, so that a call which never returns costs that GPU alone.
+
+Waking a thread costs more than a round of reads does. So one shared thread reads the rounds that fall on a whole
+second, for one GPU after another. A GPU that it has not reached by the heartbeat is read by its own thread.
+"""
 
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from queue import Empty, SimpleQueue
-from typing import Protocol
+from typing import NoReturn, Protocol
 
-from hostengine.core.fields import FIELDS, XID, Field, Kind, Missing, Value
-from hostengine.core.messages import HEARTBEAT_S, Identified, Lost, Message, Readings, Request
-from hostengine.core.records import LAYOUT, GpuSlice, Layout
+from hostengine.core.field_table import XID_FIELD, Kind, row_of
+from hostengine.core.messages import Identified, Lost, Message, Request
 from hostengine.driver.bounds import Bounds
 from hostengine.driver.device import Device, GpuLost, OutOfReach
-from hostengine.driver.reader import SECOND_READING_S, Reader
 from hostengine.driver.requests import carry_out
+from hostengine.driver.rounds import Rounds
 from hostengine.driver.xids import listen_for_xids
 
-ASK_AGAIN_S = 60  # What a GPU supports changes with its modes.
-SLOW_S = 3600
 STAGGER_S = 0.0005  # Threads that wake together pass the GIL back and forth at every NVML call.
-_LASTING = {field.id for field in FIELDS.values() if field.is_lasting}
 
 Access = Callable[[str], AbstractContextManager[object]]  # A thread holds it, for its bus id, while it calls NVML.
-Round = tuple[float, GpuSlice | None]  # An interval, and the MIG instance or else the whole GPU.
 
 
 class Send(Protocol):
@@ -32,161 +30,105 @@ class Send(Protocol):
 
 class Sampler(threading.Thread):
     def __init__(
-        self, bus_id: str, intervals: Mapping[int, float], send: Send, access: Access, position: int = 0
+        self,
+        bus_id: str,
+        intervals: Mapping[int, float],
+        send: Send,
+        access: Access,
+        position: int = 0,
+        has_shared_thread: bool = False,
     ) -> None:
         super().__init__(name=bus_id, daemon=True)
         self.device = Device(bus_id)
         self._bounds = Bounds(self.device)
+        self._rounds = Rounds(self.device, self._bounds, intervals, delay_s=position * STAGGER_S)
         self._send = send
         self._access = access
-        self._delay_s = position * STAGGER_S
-        self._intervals = intervals
+        self._has_shared_thread = has_shared_thread
         self._inbox: SimpleQueue[Request | None] = SimpleQueue()  # None only wakes the thread.
-        self._is_outdated = True  # The readers no longer fit the orders or the GPU.
-        self._can_wait = False  # Every interval is long enough for the readings to wait for the heartbeat.
-        self._layout = Layout()
-        self._readers: dict[Round, Reader] = {}
-        self._due: dict[Round, float] = {}
-        self._constants: dict[int, Value] = {}  # Static and slow values.
-        self._refusals: dict[int, Value] = {}  # The fields that are refused, and not read until ASK_AGAIN_S is over.
-        self._ask_again_at = time.monotonic() + ASK_AGAIN_S
-        self._slow_again_at = time.monotonic() + SLOW_S
-        self._failing: set[int] = set()
+        self._turn = threading.Lock()  # Held by the thread that is reading the GPU.
+        self._is_lost = False
 
     def order(self, intervals: Mapping[int, float]) -> None:
-        if intervals != self._intervals:
-            self._intervals = intervals
-            self._outdate()
+        if intervals != self._rounds.intervals:
+            self._rounds.intervals = intervals
+            self._rounds.is_outdated = True
+            self._inbox.put(None)
 
     def request(self, request: Request) -> None:
         self._inbox.put(request)
 
-    def run(self) -> None:
+    def read_if_due(self, now: float) -> None:
+        """For the shared thread. What may take long, such as a slow field, is left to the GPU's own."""
+        if not self._turn.acquire(blocking=False):
+            return
         try:
-            with self._access(self.device.bus_id):
-                identity = self.device.open()
-                self._send(Identified(self.device.bus_id, identity))
-                if reason := listen_for_xids(self.device, self._send):
-                    self._constants[XID.id] = reason
-                known = self._rebuild_readers(with_slow=False)  # Slow fields must not hold up an attach.
-                self._send(self._sample(known))
-            while True:
-                request = self._wait()  # One request in each pass, so that many cannot starve the sampling.
-                self._forget_old_answers()
-                with self._access(self.device.bus_id):
-                    if request and request.expires > time.monotonic():
-                        self._serve(request)
-                    if self._is_outdated:
-                        known = self._rebuild_readers()
-                        self._send(self._sample(known))
-                    else:
-                        self._send(self._sample({}), can_wait=self._can_wait)
+            rounds = self._rounds
+            if rounds.due <= now and rounds.has_whole_seconds and not (rounds.is_outdated or self._is_lost):
+                self._send(rounds.read_due({}), can_wait=True)
+                if rounds.is_outdated:
+                    self._inbox.put(None)
         except GpuLost as error:
-            Device.answering.pop(self.device.bus_id, None)
-            self._send(Lost(self.device.bus_id, str(error), isinstance(error, OutOfReach)))
+            self._lose(error)
+        finally:
+            self._turn.release()
+
+    def wake_if_late(self, now: float) -> None:
+        rounds = self._rounds
+        if rounds.due <= now and rounds.has_whole_seconds and not (self._turn.locked() or self._is_lost):
+            self._inbox.put(None)
+
+    def run(self) -> None:
+        self._take_turn(self._attach)
+        while not self._is_lost:
+            self._take_turn(self._work, self._wait())  # One request in each pass, so that many cannot starve sampling.
+
+    def _take_turn(self, work: Callable[..., None], *arguments: object) -> None:
+        with self._turn:
+            if self._is_lost:
+                return
+            try:
+                with self._access(self.device.bus_id):
+                    work(*arguments)
+            except GpuLost as error:
+                self._lose(error)
+
+    def _attach(self) -> None:
+        self._send(Identified(self.device.bus_id, self.device.open()))
+        if reason := listen_for_xids(self.device, self._send):
+            self._rounds.constants[XID_FIELD] = reason
+        self._send(self._rounds.read(with_slow=False))  # Slow fields must not hold up an attach.
+
+    def _work(self, request: Request | None) -> None:
+        rounds = self._rounds
+        if request and request.expires > time.monotonic():
+            reply = carry_out(self.device, self._bounds, request, rounds.constants)
+            self._send(reply)
+            rounds.settle({field: value for field, value in reply.values.items() if row_of(field).kind is Kind.SLOW})
+        can_wait = rounds.can_wait and not rounds.is_outdated
+        self._send(rounds.read(), can_wait=can_wait)
 
     def _wait(self) -> Request | None:
+        rounds = self._rounds
+        now = time.monotonic()
+        is_shared = self._has_shared_thread and rounds.has_whole_seconds and rounds.due > now and rounds.due % 1 == 0
+        until = rounds.ask_again_at if is_shared else min(rounds.due, rounds.ask_again_at)
         try:
-            due = min(self._due.values(), default=self._ask_again_at)
-            return self._inbox.get(timeout=max(0, due - time.monotonic()))
+            return self._inbox.get(timeout=0 if rounds.is_outdated else max(0, until - now))
         except Empty:
             return None
 
-    def _outdate(self) -> None:
-        if not self._is_outdated:
-            self._is_outdated = True
-            self._inbox.put(None)
+    def _lose(self, error: GpuLost) -> None:
+        self._is_lost = True
+        self._inbox.put(None)
+        Device.answering.pop(self.device.bus_id, None)
+        self._send(Lost(self.device.bus_id, str(error), isinstance(error, OutOfReach)))
 
-    def _forget_old_answers(self) -> None:
+
+def read_in_turn(samplers: Mapping[str, Sampler]) -> NoReturn:
+    """The shared thread. Another thread adds to `samplers`."""
+    while True:
+        time.sleep(1 - time.monotonic() % 1)
         now = time.monotonic()
-        if now >= self._ask_again_at:
-            self._refusals = {}
-            self._ask_again_at = now + ASK_AGAIN_S
-            self._is_outdated = True
-            self._bounds.refresh_ceilings()
-            if now >= self._slow_again_at:
-                self._constants = {f: value for f, value in self._constants.items() if FIELDS[f].kind is not Kind.SLOW}
-                self._slow_again_at = now + SLOW_S
-
-    def _serve(self, request: Request) -> None:
-        reply = carry_out(self.device, self._bounds, request, self._constants)
-        self._send(reply)
-        self._settle({field: value for field, value in reply.values.items() if FIELDS[field].kind is Kind.SLOW})
-
-    def _rebuild_readers(self, with_slow: bool = True) -> dict[int, Value]:
-        """Returns the known values, to be sent again: the engine drops those of a field that it stops ordering."""
-        self._is_outdated = False
-        intervals = self._intervals
-        known = self._constants | self._refusals
-        wanted: dict[Round, list[Field]] = defaultdict(list)
-        for field_id, interval in intervals.items():
-            field = FIELDS[field_id]
-            if field.kind is Kind.SLOW and not with_slow:
-                self._outdate()
-            elif field_id not in known and field.kind is not Kind.EVENT:
-                wanted[interval, None].append(field)
-            if field.is_per_instance:
-                for instance in self._layout.slices:
-                    wanted[interval, instance].append(field)
-        for key in self._readers.keys() - wanted.keys():
-            self._readers.pop(key).select([])
-        for key, fields in wanted.items():
-            if key not in self._readers:
-                self._readers[key] = Reader(self.device, instance=key[1], bounds=self._bounds)
-            self._readers[key].select(fields)
-        self._due = dict.fromkeys(self._readers, time.monotonic())
-        self._can_wait = all(interval >= HEARTBEAT_S for interval, _ in wanted)
-        return {field_id: value for field_id, value in known.items() if field_id in intervals}
-
-    def _sample(self, values: dict[int, Value]) -> Readings:
-        start = time.monotonic()
-        first_due = min([start, *self._due.values()])
-        instances: dict[str, dict[int, Value]] = {}
-        for key, reader in self._readers.items():
-            interval, instance = key
-            if self._due[key] > start:
-                continue
-            if instance:
-                with suppress(GpuLost):  # The instance may be gone. If the GPU is, its own readers say so.
-                    instances.setdefault(instance.key, {}).update(reader.read())
-            else:
-                read = reader.read()
-                values |= read
-                if settled := self._settle(read):
-                    reader.select([field for field in reader.fields if field.id not in settled])
-            # Intervals share one grid, so their reads fall together, and a late pass is never made up for.
-            self._due[key] = (start // interval + 1) * interval + self._delay_s % (interval / 2)
-            if reader.is_warming:
-                self._due[key] = min(self._due[key], time.monotonic() + SECOND_READING_S)
-        own = [reader for (_, instance), reader in self._readers.items() if not instance]
-        if self._failing and all(field.id in self._failing for reader in own for field in reader.fields):
-            raise GpuLost("every NVML call on it fails")
-        self._follow_layout(values.get(LAYOUT.id))
-        is_warm = all(reader.has_read_all for reader in own)
-        return Readings(self.device.bus_id, start, time.monotonic() - first_due, values, is_warm, instances)
-
-    def _follow_layout(self, layout: object) -> None:
-        if isinstance(layout, Layout) and layout != self._layout:
-            self._layout = layout
-            self._refusals = {}
-            self._outdate()
-
-    def _settle(self, values: Mapping[int, Value]) -> set[int]:
-        """Remembers the values that need not be read again, and returns their fields."""
-        settled = set()
-        for field_id, value in values.items():
-            if type(value) is not Missing and field_id not in _LASTING and not self._failing:
-                continue
-            kind = FIELDS[field_id].kind
-            has_failed = value is Missing.FAILED or value is Missing.TIMED_OUT
-            if has_failed and kind is not Kind.SLOW:
-                self._failing.add(field_id)
-                continue
-            self._failing.discard(field_id)
-            if has_failed or value is Missing.NOT_SUPPORTED or value is Missing.NO_PERMISSION:
-                self._refusals[field_id] = value
-                settled.add(field_id)
-            elif field_id in _LASTING and value is not Missing.OUT_OF_RANGE:
-                self._constants[field_id] = value
-                settled.add(field_id)
-        return settled
+        for sampler in list(samplers.values()):
+            sampler.read_if_due(now)

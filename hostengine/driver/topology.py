@@ -8,7 +8,7 @@ from typing import Any
 
 import pynvml
 
-from hostengine.core.fields import Missing, Value
+from hostengine.core.field_table import Missing, Value
 from hostengine.core.records import PATHS, Place
 from hostengine.driver.device import NVML_ERRORS, Device, attempt
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import pynvml
 
-from hostengine.core.fields import Missing
+from hostengine.core.field_table import Missing
 
 # Two runs of field ids, as today's nvml.h has them. Driver 570 has only the first. From 575 the second stands before
 # it, and from 580.82 after it.

@@ -7,12 +7,12 @@ from typing import Any
 
 import pynvml
 
-from hostengine.core.fields import Missing
+from hostengine.core.field_table import Missing
 from hostengine.core.messages import Message, Xid
 from hostengine.driver.device import NVML_ERRORS, Device
 from hostengine.driver.mig import NO_INSTANCE
 
-WAIT_MS = 10_000
+WAIT_MS = 60_000
 
 
 def listen_for_xids(device: Device, send: Callable[[Message], None]) -> Missing | None:

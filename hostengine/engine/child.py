@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import socket
 import subprocess
 import threading
@@ -12,6 +13,8 @@ from typing import cast
 from hostengine.core.messages import Message, Orders, Request, frame, unframe
 
 log = logging.getLogger(__name__)
+
+ONE_HEAP = {"MALLOC_ARENA_MAX": "1"}  # glibc would make one for each of the process's threads.
 
 
 class Child:
@@ -29,7 +32,9 @@ class Child:
         self._socket, theirs = socket.socketpair()
         with theirs:
             # Its own session keeps the terminal's Ctrl-C for the engine.
-            self._process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
+            self._process = subprocess.Popen(
+                command, stdin=theirs.fileno(), env=ONE_HEAP | os.environ, start_new_session=True
+            )
         try:
             threading.Thread(target=self._wait, daemon=True).start()
         except RuntimeError as error:  # At a limit on tasks.

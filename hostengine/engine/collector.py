@@ -1,6 +1,8 @@
 """What the engine asks of a source of entities and values."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
+from math import inf
 
 
 class Collector(ABC):
@@ -11,13 +13,18 @@ class Collector(ABC):
 
     name: str
 
-    @property
+    @cached_property
     def part(self) -> str:
         return f"collector/{self.name}"
 
+    @property
+    def due_at(self) -> float:
+        """When it next needs a poll, in monotonic seconds."""
+        return -inf
+
     @abstractmethod
     def poll(self, is_forced: bool) -> None:
-        """Start a read, if one is due or forced. Called twice a second, and after a uevent."""
+        """Start a read, if one is due or forced. Called after a uevent, and twice a second while it is due or fails."""
 
     @abstractmethod
     def step(self) -> None:

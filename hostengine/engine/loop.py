@@ -8,11 +8,12 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from math import inf
 from typing import NamedTuple
 
 from hostengine.core.definitions import Definitions
 from hostengine.core.entity import State
-from hostengine.core.messages import GATHER_S
+from hostengine.core.messages import GATHER_S, HEARTBEAT_S
 from hostengine.core.module import Module
 from hostengine.core.node import BASIC_WATCH, Node
 from hostengine.core.notices import Notice
@@ -36,7 +37,7 @@ LEAVING_POLL_S = 0.25  # The supervisor's open and closed periods need a finer c
 LATE_S = 0.02  # A heartbeat that is no later than this stands in for the timer.
 FIRST_READING_S = 2
 STORED_S = 2
-# The kernel log is read after each scan of the cards, so that a line about a new card finds it. A scan may stall.
+# News in the kernel log is read after a scan of the cards, so that a line about a new card finds it. A scan may stall.
 LOG_WAIT_S = 2
 
 
@@ -72,11 +73,11 @@ class Engine:
         self._streams = Streams(self._sample_for_streams, self._is_sampling_behind)
         self.is_stopping = False
         self.dcgm_refusals: Counter[tuple[str, str]] = Counter()  # By command and reason.
-        self._log_read_at = time.monotonic()
         self._unstarted: dict[str, Callable[[], Collector]] = {}  # By part.
         self._waiters: dict[asyncio.Event, Callable[[], object]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = inf
         self._failure = asyncio.get_running_loop().create_future()
         self.requests = Requests(self.node, self.until)
         if definitions.kernel_log_read and definitions.kernel_log_read[0] == self.node.boot_id:
@@ -110,6 +111,7 @@ class Engine:
         if not condition():
             happened = asyncio.Event()
             self._waiters[happened] = condition
+            self.advance_timer()
             try:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(timeout_s):  # `wait_for` can swallow a cancellation.
@@ -191,15 +193,19 @@ class Engine:
 
     def tick(self) -> None:
         """The timer has run out, or a collector has woken the engine anyway."""
-        if self._timer:
-            self._timer.cancel()
-        pace_s = LEAVING_POLL_S if self.node.host.leaving else POLL_S
-        delay_s = pace_s - (time.monotonic() - GATHER_S) % pace_s + LATE_S
-        self._timer = asyncio.get_running_loop().call_later(delay_s, self.tick)
+        self._set_timer(HEARTBEAT_S)
         self._poll(is_forced=False)
-        if time.monotonic() - self._log_read_at > LOG_WAIT_S:
+        is_log_overdue = time.monotonic() - self.kernel_log.checked_at > LOG_WAIT_S
+        if is_log_overdue or kernel_log.PART in self.node.parts.failures:
             self.read_kernel_log()
         self.step()
+
+    def advance_timer(self) -> None:
+        """An engine at rest ticks with the heartbeat. This adds a tick in between, if anything is under way."""
+        pace_s = LEAVING_POLL_S if self.node.host.leaving else POLL_S
+        sooner = _next_tick(time.monotonic(), pace_s)
+        if self._timer and sooner < self._timer_at - LATE_S and self._needs_tick_by(sooner):
+            self._set_timer(pace_s)
 
     def step(self) -> None:
         """Let the core decide, and carry that out."""
@@ -221,7 +227,6 @@ class Engine:
 
     def read_kernel_log(self) -> bool:
         """Returns whether it had news."""
-        self._log_read_at = time.monotonic()
         with self.node.parts.running(kernel_log.PART):
             entries = self.kernel_log.poll()
             with self.in_core():
@@ -246,9 +251,23 @@ class Engine:
             with self.node.parts.running(part):
                 self.collectors.append(create())
                 del self._unstarted[part]
+        now = time.monotonic()
         for collector in self.collectors:
-            with self.node.parts.running(collector.part):
-                collector.poll(is_forced)
+            if is_forced or now >= collector.due_at or collector.part in self.node.parts.failures:
+                with self.node.parts.running(collector.part):
+                    collector.poll(is_forced)
+
+    def _set_timer(self, pace_s: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        now = time.monotonic()
+        self._timer_at = _next_tick(now, pace_s)
+        self._timer = asyncio.get_running_loop().call_later(self._timer_at - now, self.tick)
+
+    def _needs_tick_by(self, when: float) -> bool:
+        if self._waiters or self._unstarted or not self.node.is_at_rest:
+            return True
+        return any(collector.due_at < when for collector in self.collectors)
 
     def _step(self) -> None:
         if not self.is_stopping:
@@ -266,6 +285,7 @@ class Engine:
         while self.node.xids.revisions:
             self.journal.revise(*self.node.xids.revisions.pop(0))
         self.state_writer.notify()
+        self.advance_timer()
         self.wake_waiters()
 
     def _remember_kernel_log(self) -> None:
@@ -274,6 +294,10 @@ class Engine:
         place = (node.boot_id, self.kernel_log.last)
         if self.kernel_log.last >= 0 and place != node.definitions.kernel_log_read and not node.xids.waiting:
             node.amend(lambda stored: replace(stored, kernel_log_read=place))
+
+
+def _next_tick(now: float, pace_s: float) -> float:
+    return now - (now - GATHER_S) % pace_s + pace_s + LATE_S
 
 
 def _log_exception(part: str, error: BaseException) -> None:

@@ -5,6 +5,9 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from math import inf
+from typing import TypeVar
 
 from hostengine.core.definitions import Definitions
 from hostengine.core.documents import UnreadableRow
@@ -12,6 +15,7 @@ from hostengine.core.errors import Code, Refusal
 from hostengine.core.node import Node
 from hostengine.core.notices import Notice
 from hostengine.engine.journal import Journal
+from hostengine.engine.poll_thread import PollThread
 from hostengine.store import StoreError
 from hostengine.store.database import Database
 from hostengine.store.folder import CHECK_S
@@ -20,9 +24,10 @@ log = logging.getLogger(__name__)
 
 RETRY_S = 5
 NAMED_ROWS = 5  # In an event. The log has all.
-LOCK_WAIT_S = 10  # How long a change waits behind a write that does not end.
+STALL_S = 10  # After this, a disk that has not answered is reported, and a change that waits behind it is refused.
 
 Change = Callable[[Node], Definitions]
+T = TypeVar("T")
 
 
 def restore(database: Database) -> tuple[Definitions, Journal]:
@@ -47,10 +52,22 @@ class StateWriter:
         self._journal = journal
         self._changed = changed
         self._lock = asyncio.Lock()
-        self._is_dirty = asyncio.Event()
+        self._is_dirty = False
+        self._woken = asyncio.Event()
         self._writes_begun = 0
         self._writes_ended = 0
         self._retry_at = 0.0
+        self._waits_since = inf  # For the disk.
+        self._watch: PollThread | None = None
+
+    @property
+    def trouble(self) -> str | None:
+        """What is wrong with the disk. One that hangs gives no error."""
+        now = time.monotonic()
+        watch_silent_s = self._watch.silent_s if self._watch else 0
+        if max(now - self._waits_since, watch_silent_s) > STALL_S and not self._node.is_catching_up(now):
+            return f"the disk of {self.database.path} does not answer"
+        return self.error
 
     @property
     def safe_seq(self) -> int:
@@ -60,7 +77,7 @@ class StateWriter:
     def notify(self) -> None:
         """Have new events and amendments stored soon."""
         if self._has_unstored():
-            self._is_dirty.set()
+            self._mark_dirty()
 
     def when_stored(self) -> Callable[[], bool]:
         """A condition that holds once the amendments and events so far are on disk, or the disk has refused them."""
@@ -77,20 +94,27 @@ class StateWriter:
         return await asyncio.shield(self._commit(change))
 
     async def run(self) -> None:
-        while True:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._is_dirty.wait(), CHECK_S)
-            async with self._lock:
-                if not await self._is_write_due():
-                    continue
-                self._is_dirty.clear()
-                with suppress(StoreError):
-                    await self._save(self._node.definitions)
-            self._changed()
+        self._watch = PollThread("state", CHECK_S, self._needs_look, self._woken.set)
+        try:
+            while True:
+                await self._woken.wait()
+                await self._write_if_due()
+        finally:
+            self._watch.stop()
+
+    async def _write_if_due(self) -> None:
+        async with self._lock:
+            self._woken.clear()
+            if not await self._is_write_due():
+                return
+            self._is_dirty = False
+            with suppress(StoreError):
+                await self._save(self._node.definitions)
+        self._changed()
 
     async def _commit(self, change: Change) -> Definitions:
         try:
-            await asyncio.wait_for(self._lock.acquire(), LOCK_WAIT_S)
+            await asyncio.wait_for(self._lock.acquire(), STALL_S)
         except TimeoutError:
             raise Refusal(Code.STORAGE, f"nothing was changed: {self.database.path} is not taking writes") from None
         try:
@@ -100,23 +124,31 @@ class StateWriter:
                 await self._save(definitions)
                 self._node.adopt(definitions)
         except StoreError as error:
-            self._is_dirty.set()  # The copy may have the refused change, so it is written again.
+            self._mark_dirty()  # The copy may have the refused change, so it is written again.
             raise Refusal(Code.STORAGE, f"nothing was changed: {error}") from None
         finally:
             self._lock.release()
             self._changed()
         return definitions
 
+    def _mark_dirty(self) -> None:
+        self._is_dirty = True
+        self._woken.set()
+
+    def _needs_look(self) -> bool:
+        """This runs on the watching thread."""
+        return bool(self.error or self.database.set_aside) or self.database.was_touched
+
     def _has_unstored(self) -> bool:
         return bool(self._node.amendments or self._journal.revised or self._journal.last_seq > self.tried_seq)
 
     async def _is_write_due(self) -> bool:
-        if self._is_dirty.is_set():
+        if self._is_dirty:
             return True
         if self.error:
             return time.monotonic() >= self._retry_at
         try:
-            return await asyncio.to_thread(self.database.needs_repair)
+            return await self._on_thread(self.database.needs_repair)
         except RuntimeError:  # A thread cannot start. The write will report that.
             return True
 
@@ -130,7 +162,7 @@ class StateWriter:
             self._journal.revised.clear()
         error = None
         try:
-            await asyncio.to_thread(self.database.save, definitions.persistent(), self._journal.since(0))
+            await self._on_thread(partial(self.database.save, definitions.persistent(), self._journal.snapshot()))
         except (StoreError, RuntimeError) as failure:  # The last is a thread that cannot start.
             error = str(failure)
         if error != self.error:
@@ -143,6 +175,13 @@ class StateWriter:
         if error:
             self._retry_at = time.monotonic() + RETRY_S
             raise StoreError(error)
+
+    async def _on_thread(self, work: Callable[[], T]) -> T:
+        self._waits_since = time.monotonic()
+        try:
+            return await asyncio.to_thread(work)
+        finally:
+            self._waits_since = inf
 
 
 def _record_repairs(database: Database, journal: Journal) -> None:

@@ -43,6 +43,10 @@ class Logins:
         self._lock = asyncio.Lock()
         self._waiting = Shares(WAITING_LOGINS)
 
+    def knows(self, authorization: bytes) -> bool:
+        """Whether it has been found good before."""
+        return hashlib.sha256(authorization).digest() in self._good
+
     async def status(self, authorization: bytes, caller: str = "") -> int:
         """200, 401, or 429 if too many wait to be checked."""
         digest = hashlib.sha256(authorization).digest()

@@ -1,23 +1,24 @@
 """A plain ASGI app, because a scrape should cost little more than sending its bytes."""
 
-import gzip
 import time
+import zlib
 from functools import lru_cache
 
-from prometheus_client.exposition import gzip_accepted
 from starlette.types import Receive, Scope, Send
 
 from hostengine.core.node import Node
-from hostengine.export import runbook
 from hostengine.export.access import Logins, TokenBucket
 from hostengine.export.page import Page
-from hostengine.export.web import WebConfig
+from hostengine.export.web_config import WebConfig
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 HTML = b"text/html; charset=utf-8"
 GZIP_LEVEL = 1  # It runs on the loop. Level 6 takes three times as long, and saves only another 8%.
+GZIP_FORMAT = 16 + zlib.MAX_WBITS
 INDEX = b"hostengine serves /metrics, /health, /ready and /runbook on this port\n"
 REFUSALS = {401: b"this port needs a user and a password\n", 429: b"too many logins are waiting to be checked\n"}
+
+Answer = tuple[int, list[tuple[bytes, bytes]], bytes]  # The status, the headers and the body.
 
 
 class Exporter:
@@ -32,7 +33,31 @@ class Exporter:
         self._headers = web.headers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status, body = await self._refusal(scope) or self._answer(scope["method"], scope["path"])
+        status, headers, body = self.answer_at_once(scope) or await self._answer_after_login(scope)
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+
+    def answer_at_once(self, scope: Scope) -> Answer | None:
+        """None if a password has to be checked first."""
+        if self._logins and not self._logins.knows(_authorization(scope)):
+            return None
+        return self._over_limit(scope) or self._complete(scope, *self._answer(scope["method"], scope["path"]))
+
+    async def _answer_after_login(self, scope: Scope) -> Answer:
+        assert self._logins
+        if refusal := self._over_limit(scope):  # It comes first, so that it also slows the guessing of passwords.
+            return refusal
+        status = await self._logins.status(_authorization(scope), scope["client"][0])
+        if status != 200:
+            return self._complete(scope, status, REFUSALS[status])
+        return self._complete(scope, *self._answer(scope["method"], scope["path"]))
+
+    def _over_limit(self, scope: Scope) -> Answer | None:
+        if self._bucket and not self._bucket.take(time.monotonic()):
+            return self._complete(scope, 429, b"too many requests for the rate_limit of this port\n")
+        return None
+
+    def _complete(self, scope: Scope, status: int, body: bytes) -> Answer:
         served = scope["path"] if status == 200 else None
         headers = [(b"content-type", HTML if served == "/runbook" else CONTENT_TYPE), *self._headers]
         if served == "/metrics":
@@ -43,19 +68,7 @@ class Exporter:
         if status == 401:
             headers.append((b"www-authenticate", b"Basic"))
         headers.append((b"content-length", b"%d" % len(body)))
-        await send({"type": "http.response.start", "status": status, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
-
-    async def _refusal(self, scope: Scope) -> tuple[int, bytes] | None:
-        # The rate limit comes first, so that it also slows the guessing of passwords.
-        if self._bucket and not self._bucket.take(time.monotonic()):
-            return 429, b"too many requests for the rate_limit of this port\n"
-        if self._logins:
-            authorization = dict(scope["headers"]).get(b"authorization", b"")
-            status = await self._logins.status(authorization, scope["client"][0])
-            if status != 200:
-                return status, REFUSALS[status]
-        return None
+        return status, headers, body
 
     def _answer(self, method: str, path: str) -> tuple[int, bytes]:
         if method not in ("GET", "HEAD"):
@@ -64,6 +77,8 @@ class Exporter:
             case "/metrics":
                 return 200, self._page.text()
             case "/runbook":
+                from hostengine.export import runbook
+
                 return 200, runbook.page()
             case "/health":
                 return 200, b"OK\n"
@@ -77,13 +92,27 @@ class Exporter:
         return 404, INDEX
 
 
+def _authorization(scope: Scope) -> bytes:
+    headers: dict[bytes, bytes] = dict(scope["headers"])
+    return headers.get(b"authorization", b"")
+
+
 def _takes_gzip(scope: Scope) -> bool:
     for name, value in scope["headers"]:
-        if name == b"accept-encoding" and gzip_accepted(value.decode("latin-1")):
+        if name == b"accept-encoding" and any(map(_is_gzip, value.lower().split(b","))):
             return True
     return False
 
 
+def _is_gzip(choice: bytes) -> bool:
+    """A weight of 0 refuses it, as in `gzip;q=0`."""
+    name, _, weight = b"".join(choice.split()).partition(b";q=")
+    try:
+        return name == b"gzip" and 0 < float(weight or 1) <= 1
+    except ValueError:
+        return False
+
+
 @lru_cache(maxsize=1)  # Scrapes get the same page until something changes, and so share the work.
 def _compressed(page: bytes) -> bytes:
-    return gzip.compress(page, GZIP_LEVEL)
+    return zlib.compress(page, GZIP_LEVEL, GZIP_FORMAT)

@@ -5,14 +5,13 @@ import math
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
-from difflib import get_close_matches
 from itertools import chain, dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
 from dcgmi_py.text import BAD_BYTE, NOT_UTF8, normalize, read_text
 from hostengine.core.entity import GPU
-from hostengine.core.errors import quoted
+from hostengine.core.errors import closest, quoted
 from hostengine.core.fields import Field, all_fields
 from hostengine.export import ExportError, apiserver
 
@@ -99,8 +98,8 @@ class FieldNames:
             return "put commas between the columns"
         if row.type.upper() in self.fields or row.help.upper() in self.fields:
             return "the columns are the field, its type and its help, in that order"
-        likely = get_close_matches(unknown.upper()[:80], self._spellings, n=1, cutoff=0.75)
-        return f"did you mean {self._spellings[likely[0]]}?" if likely else "`dcgmi_py fields -l` lists the fields"
+        likely = closest(unknown.upper(), self._spellings, cutoff=0.75)
+        return f"did you mean {self._spellings[likely]}?" if likely else "`dcgmi_py fields -l` lists the fields"
 
 
 def load(path: Path) -> Counters:

@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Collection
-from difflib import get_close_matches
 from pathlib import Path
 
 from dcgmi_py import yaml_file
 from dcgmi_py.text import read_text
 from dcgmi_py.yaml_file import MalformedFile, UnusableFile, Value
-from hostengine.core.errors import quoted
+from hostengine.core.errors import closest, quoted
 
 UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 
@@ -28,7 +27,7 @@ def seconds(duration: str) -> float:
 
 
 def unknown_key(section: Value, key: str, known: Collection[str]) -> MalformedFile:
-    likely = get_close_matches(key[:80], known, n=1, cutoff=0.8)
-    advice = f"did you mean {likely[0]}?" if likely else f"it takes {', '.join(known)}"
+    likely = closest(key, known)
+    advice = f"did you mean {likely}?" if likely else f"it takes {', '.join(known)}"
     place = section.get(key).place
     return MalformedFile(f"{place}: {quoted(key)} is not supported in {section.name or 'the file'}: {advice}")

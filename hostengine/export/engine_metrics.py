@@ -125,9 +125,9 @@ def config_outdated(engine: Engine) -> Rows:
         yield "needs_restart", int(bool(status.needs_restart))
 
 
-@METRICS.add("1 while the database refuses writes.")
+@METRICS.add("1 while the database refuses writes, or its disk does not answer.")
 def store_failing(engine: Engine) -> int:
-    return int(bool(engine.state_writer.error))
+    return int(bool(engine.state_writer.trouble))
 
 
 @METRICS.add("Damaged databases set aside in the state folder.")

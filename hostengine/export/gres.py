@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from dcgmi_py.text import read_text
@@ -19,10 +20,15 @@ def listed_minors(host_root: Path, hostname: str) -> frozenset[int] | None:
         with suppress(FileNotFoundError, NotADirectoryError):
             path.stat()
             text = read_text(path, ExportError, errors="replace")  # Slurm does not mind the encoding either.
-            lists = list(_device_files(text, hostname))
-            minors = {minor for minor in MINORS if any(_is_in(f"/dev/nvidia{minor}", each) for each in lists)}
-            return frozenset(minors) or None
+            return _minors_in(text, hostname) or None
     return None
+
+
+@lru_cache(maxsize=1)
+def _minors_in(text: str, hostname: str) -> frozenset[int]:
+    """The file is read each second, and that of a large cluster has a line for each node."""
+    lists = set(_device_files(text, hostname))
+    return frozenset(minor for minor in MINORS if any(_is_in(f"/dev/nvidia{minor}", each) for each in lists))
 
 
 def _device_files(text: str, hostname: str) -> Iterator[str]:
@@ -40,6 +46,8 @@ def _is_in(name: str, hostlist: str) -> bool:
         parts = re.split(r"\[([^\]]*)\]", entry)
         literals = parts[::2]
         brackets = parts[1::2]
+        if not name.startswith(literals[0]):  # This spares most entries a pattern of their own.
+            continue
         match = re.fullmatch("([0-9]+)".join(map(re.escape, literals)), name)
         if match and all(map(_is_in_ranges, map(int, match.groups()), brackets)):
             return True

@@ -9,18 +9,9 @@ from ctypes import c_char_p, c_int, c_long, c_void_p
 from typing import Any
 
 SSL_CTRL_SET_GROUPS_LIST = 92
-MFD_CLOEXEC = 1
 
 # OpenSSL keeps only its address, so it must outlive every context.
 _ACCEPT_ANY = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p)(lambda _store, _argument: 1)
-
-
-def load_certificate(context: ssl.SSLContext, cert: str, key: str) -> None:
-    """The ssl module takes them only from a file, and a key must not reach a disk."""
-    in_memory = ctypes.CDLL(None).memfd_create(b"tls", MFD_CLOEXEC)  # conda's Python has no os.memfd_create.
-    with open(in_memory, "w", encoding="utf-8") as file:
-        print(key, cert, sep="\n", file=file, flush=True)
-        context.load_cert_chain(f"/proc/self/fd/{in_memory}", password="")
 
 
 def set_curves(context: ssl.SSLContext, names: Sequence[str]) -> None:

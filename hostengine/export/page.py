@@ -81,7 +81,7 @@ class Page(Module):
         facts = (
             engine.node.revision,
             engine.streams,
-            engine.state_writer.error,
+            engine.state_writer.trouble,
             engine.state_writer.database.set_aside,
         )
         if facts != self._rendered_from or now >= self._fresh_until:

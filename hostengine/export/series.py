@@ -44,27 +44,33 @@ class Series:
         self._pod_uid_of = pod_uid_of
         self._tenants: dict[Entity, dict[str, float]] = {}
         self.gpus = [gpu.entity for gpu in node.inventory.attached if gpu.identity]
+        self._entities = {is_per_instance: list(self._chosen(is_per_instance)) for is_per_instance in (False, True)}
 
     def of_field(self, field: Field) -> Samples:
         if GPU not in field.kinds:
             yield from self._of_other_kind(field)
             return
+        is_shared = field.id in (UTILISATION, MEMORY_USED) and self._pods.shares_gpus
         for entity in self.entities(field.is_per_instance):
             value, is_injected = self._node.shown(entity, field.id, self._now)
             if isinstance(value, str):
                 continue
             more = f",{_xid_labels(int(value))}" if field is XID else ""
             more += ',injected="true"' if is_injected else ""
-            if field.id in (UTILISATION, MEMORY_USED) and self._pods.shares_gpus:
+            if is_shared:
                 yield from ((text + more, value) for text in self._with_jobs(entity, [Holder({})]))
                 yield from self._shares(entity, field.id)
             elif field is XID and value and not is_injected:
                 raised_at = self._raised_at(entity, int(value))
                 yield from ((text + more, value) for text in self.label_sets_at(entity, raised_at))
             else:
-                yield from ((text + more, value) for text in self.label_sets(entity))
+                for text in self.tenants(entity):
+                    yield text + more, value
 
-    def entities(self, is_per_instance: bool) -> Iterator[Entity]:
+    def entities(self, is_per_instance: bool) -> list[Entity]:
+        return self._entities[is_per_instance]
+
+    def _chosen(self, is_per_instance: bool) -> Iterator[Entity]:
         """With -d f, instances stand in for their GPU in their own fields, so that a sum counts nothing twice."""
         devices = self._settings.devices
         registry = self._node.registry

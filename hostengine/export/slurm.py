@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dcgmi_py.slurm.files import LABEL_BYTES
 from dcgmi_py.text import read_text
 from hostengine.core.entity import Entity
 from hostengine.core.inventory import Gpu
@@ -25,7 +26,6 @@ log = logging.getLogger(__name__)
 
 POLL_S = 1
 STALE_AFTER_S = 10
-FILE_BYTES = 16 * 1024
 JOBS_PER_FILE = 64
 FILES = 4096
 NAME_LENGTH = 256  # Of a job as a tenant, whose name is stored with each event and is printed.
@@ -59,7 +59,7 @@ def _read_file(path: Path) -> JobFile | None:
     try:
         written = path.lstat().st_mtime_ns
         # Root reads what jobs may have written, and a link could make any file's lines public.
-        lines = [] if path.is_dir() else read_text(path, ExportError, FILE_BYTES, follows_link=False).split("\n")
+        lines = [] if path.is_dir() else read_text(path, ExportError, LABEL_BYTES, follows_link=False).split("\n")
     except OSError:
         return None
     except ExportError as error:

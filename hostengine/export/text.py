@@ -3,7 +3,7 @@
 prometheus-client would add `_total` to the names of dcgm-exporter's counters, and write whole numbers as floats.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -24,8 +24,13 @@ def _escaped(value: str) -> str:
     return value.translate(_LABEL_ESCAPES)
 
 
-def labelled(names: Sequence[str], rows: Rows) -> Samples:
-    return ((labels(zip(names, row[:-1], strict=True)), row[-1]) for row in rows)
+def labelled(names: tuple[str, ...], rows: Rows) -> Samples:
+    return ((_labels_of(names, *row[:-1]), row[-1]) for row in rows)
+
+
+@lru_cache(maxsize=2048, typed=True)  # So do the same series. Without `typed`, 1, 1.0 and True would be one key.
+def _labels_of(names: tuple[str, ...], *values: object) -> str:
+    return labels(zip(names, values, strict=True))
 
 
 def true_if(condition: object) -> str | None:
@@ -38,5 +43,5 @@ def family(name: str, kind: str, help: str, samples: Iterable[tuple[str, float]]
     values = dict(samples)
     if not values:
         return ""
-    lines = "".join(f"{name}{{{text}}} {value}\n" if text else f"{name} {value}\n" for text, value in values.items())
+    lines = "".join([f"{name}{{{text}}} {value}\n" if text else f"{name} {value}\n" for text, value in values.items()])
     return f"# HELP {name} {help.translate(_HELP_ESCAPES)}\n# TYPE {name} {kind}\n{lines}"

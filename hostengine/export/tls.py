@@ -7,6 +7,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
+from dcgmi_py import pem
 from dcgmi_py.text import read_text
 from hostengine.export import ExportError, openssl
 from hostengine.export.schema import YamlSection, one_of
@@ -102,7 +103,7 @@ class Tls(NamedTuple):
 
     def context(self) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        openssl.load_certificate(context, self.cert, self.key)
+        pem.load_certificate(context, self.cert, self.key, password="")
         self._limit_algorithms(context)
         self._limit_clients(context)
         return context

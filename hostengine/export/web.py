@@ -3,7 +3,7 @@
 import re
 import ssl
 from pathlib import Path
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, field_validator, model_validator
 
@@ -13,7 +13,8 @@ from hostengine.export import ExportError, tls
 from hostengine.export.access import RateLimit
 from hostengine.export.documents import read_yaml, seconds
 from hostengine.export.schema import YamlSection, validate
-from hostengine.export.tls import Tls, TlsSection
+from hostengine.export.tls import TlsSection
+from hostengine.export.web_config import WebConfig
 
 # Each with its values, where only some are allowed.
 HEADERS = {
@@ -94,34 +95,6 @@ class WebFile(YamlSection):
         if isinstance(given, dict) and not all(user.isprintable() for user in given):
             raise ValueError("a user's name must be printable")
         return given
-
-
-class WebConfig(NamedTuple):
-    """What the file asks for, with the certificates that it names."""
-
-    tls: Tls | None = None
-    users: tuple[tuple[str, str], ...] = ()  # Each with the bcrypt hash of its password.
-    headers: tuple[tuple[bytes, bytes], ...] = ()
-    rate_limit: RateLimit | None = None
-
-    @property
-    def guards(self) -> list[str]:
-        found = {
-            "TLS": self.tls,
-            "required client certificates": self.tls and self.tls.client_auth.mode == ssl.CERT_REQUIRED,
-            "a client CA": self.tls and self.tls.client_ca,
-            "allowed SANs": self.tls and self.tls.allowed_sans,
-            "passwords": self.users,
-            "a rate limit": self.rate_limit,
-        }
-        return [name for name, is_on in found.items() if is_on]
-
-    @property
-    def warnings(self) -> list[str]:
-        found = self.tls.warnings if self.tls else ["it sets up no TLS, so the metrics port speaks plain HTTP"]
-        if self.rate_limit and not self.rate_limit.burst:
-            found.append("rate_limit has a burst of 0, so every request gets 429")
-        return found
 
 
 def load(path: Path, known: WebConfig | None = None) -> WebConfig:

@@ -54,7 +54,9 @@ class KernelLog:
     def __init__(self, root: Path, parts: Parts) -> None:
         self.last = -1  # The number of a record up to which all are dealt with, by this engine or one before it.
         self.recent: deque[RecentLine] = deque(maxlen=RECENT_LINES)
+        self.checked_at = time.monotonic()  # When it was last read, or found to have no news.
         self._kmsg = Kmsg(root)
+        self._ahead = Kmsg(root)  # Each reader of the log has its own place in it.
         self._newest = -1
         self._root = root
         self._parts = parts
@@ -63,8 +65,20 @@ class KernelLog:
     def error(self) -> str | None:
         return self._kmsg.access.error
 
+    def has_news(self) -> bool:
+        """Whether `poll` would find something. This is for one other thread, and takes nothing away from `poll`."""
+        ahead = self._ahead
+        if not ahead.is_open:
+            ahead.open()
+        ahead.read(READS_PER_POLL)
+        if ahead.latest != self._kmsg.latest or ahead.access != self._kmsg.access:
+            return True
+        self.checked_at = time.monotonic()
+        return False
+
     def poll(self) -> Sequence[Match | LogGap | LogAccess]:
         """What was logged since the last call. The first also has the log's past, since the module was loaded."""
+        self.checked_at = time.monotonic()
         before = self._kmsg.access
         entries = self._read()
         return entries if self._kmsg.access == before else [self._kmsg.access, *entries]

@@ -3,7 +3,6 @@
 import os
 import re
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +25,7 @@ class Record(NamedTuple):
 class Kmsg:
     def __init__(self, root: Path) -> None:
         self.access = LogAccess()
+        self.latest: Record | None = None
         self._path = f"{root}/dev/kmsg"
         self._file: int | None = None
         self._open_at = 0.0
@@ -49,17 +49,24 @@ class Kmsg:
         chunks = [self._rest]
         try:
             while self._file is not None and len(chunks) <= limit:
-                with suppress(BrokenPipeError):  # Records were overwritten, and the next read goes on after them.
+                try:
                     chunks.append(os.read(self._file, RECORD_BYTES))
-                    if not chunks[-1]:
-                        break
+                except BrokenPipeError:  # Records were overwritten, and the next read goes on after them.
+                    continue
+                if not chunks[-1]:
+                    break
         except BlockingIOError:
             pass
         except OSError as error:
             self._fail(error)
+        if not any(chunks):
+            return []
         *lines, rest = b"".join(chunks).split(b"\n")
         self._rest = rest[-RECORD_BYTES:]
-        return [_parse(match) for match in map(_RECORD.fullmatch, lines) if match]
+        records = [_parse(match) for match in map(_RECORD.fullmatch, lines) if match]
+        if records:
+            self.latest = records[-1]
+        return records
 
     def _fail(self, error: OSError) -> None:
         if self._file is not None:

@@ -18,6 +18,7 @@ from hostengine.core.host import Binding, Host, parse_bus_id
 NVIDIA = "0x10de"
 GPU_CLASSES = ("0x0300", "0x0302")  # VGA and 3D controllers: not the audio function, nor an NVSwitch.
 NVSWITCH_CLASS = "0x0680"
+OTHER = "other"  # As a kind of device.
 SURVEY_S = 1.9
 
 Drivers = dict[str, str | None]  # By the device.
@@ -29,8 +30,10 @@ class Sysfs:
         self._platform = _platform(root)
         self._host = Host()
         self._driver_view: object = None
+        self._settled_links: dict[str, int] | None = None  # Set while each link is probed, and the module is live.
         self._survey_at = 0.0
         self._kinds: dict[tuple[str, int], str] = {}  # By a device's name and inode.
+        self._others: set[tuple[str, int]] = set()  # The many that are neither a card nor a switch.
 
     def boot_id(self) -> str:
         return _text(f"{self.root}/proc/sys/kernel/random/boot_id") or ""
@@ -42,6 +45,9 @@ class Sysfs:
 
     def poll(self, thorough: bool = False) -> Host:
         """The host as it is now. Raises OSError if it cannot be seen: that must not read as "the GPUs are gone"."""
+        may_rest = not thorough and time.monotonic() < self._survey_at
+        if may_rest and self._links() == self._settled_links:  # Whatever takes a card away removes its link first.
+            return self._host
         links, probed = self._bindings()
         state = _text(f"{self.root}/sys/module/nvidia/initstate")
         has_just_loaded = state == "live" and self._host.module_state != "live"
@@ -49,7 +55,7 @@ class Sysfs:
             links, probed = self._bindings()
         driver_view = (links, probed, state)
         # The whole bus is read less often: it may have hundreds of devices, and no unbind waits for that.
-        if thorough or driver_view != self._driver_view or time.monotonic() >= self._survey_at:
+        if not may_rest or driver_view != self._driver_view:
             cards, switches = self._survey(links)
             self._host = Host(
                 module_state=state,
@@ -61,13 +67,16 @@ class Sysfs:
                 platform=self._platform,
             )
             self._driver_view = driver_view
+            self._settled_links = links if links and links.keys() == probed and state == "live" else None
             self._survey_at = time.monotonic() + SURVEY_S
         return self._host
 
     def _bindings(self) -> tuple[dict[str, int], Set[str]]:
         """The driver's links with their inodes, and the cards that it has probed."""
-        links = _devices(f"{self.root}/sys/bus/pci/drivers/nvidia")
-        return links, _devices(f"{self.root}/proc/driver/nvidia/gpus").keys()
+        return self._links(), _devices(f"{self.root}/proc/driver/nvidia/gpus").keys()
+
+    def _links(self) -> dict[str, int]:
+        return _devices(f"{self.root}/sys/bus/pci/drivers/nvidia")
 
     def _survey(self, links: dict[str, int]) -> tuple[Drivers, Drivers]:
         """Of the cards, and of the NVSwitches."""
@@ -76,10 +85,14 @@ class Sysfs:
         self._kinds = {}
         cards: Drivers = {}
         switches: Drivers = {}
-        for name, inode in sorted(_devices(folder).items()):
+        listed = set(_devices(folder).items())
+        self._others &= listed
+        for name, inode in sorted(listed - self._others):
             try:
                 kind = known.get((name, inode)) or _kind(f"{folder}/{name}")
-                if kind:
+                if kind == OTHER:
+                    self._others.add((name, inode))
+                elif kind:
                     self._kinds[name, inode] = kind
                 if kind == NVSWITCH:
                     switches[name] = _other_driver(f"{folder}/{name}")
@@ -121,7 +134,7 @@ def _kind(device: str) -> str | None:
     # Virtual functions come and go by design, and are not cards.
     if vendor == NVIDIA and kind.startswith(GPU_CLASSES) and not os.path.lexists(f"{device}/physfn"):
         return GPU
-    return NVSWITCH if vendor == NVIDIA and kind.startswith(NVSWITCH_CLASS) else "other"
+    return NVSWITCH if vendor == NVIDIA and kind.startswith(NVSWITCH_CLASS) else OTHER
 
 
 def _other_driver(device: str) -> str | None:

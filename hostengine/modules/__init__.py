@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from dcgmi_py import types
 from hostengine.core.declared import DECLARED
@@ -39,6 +39,9 @@ from hostengine.modules.tenants import Tenants
 from hostengine.modules.topology import Fitness, Survey
 from hostengine.schedulers.scheduler import Scheduler
 from hostengine.workflows.drains import DRAINS, Drains
+
+if TYPE_CHECKING:
+    from hostengine.modules.repair.repairs import Repairs
 
 # What the modules store. Rows of any other kind are kept, and reported as unreadable.
 TABLES: tuple[AnyTable, ...] = (
@@ -94,12 +97,13 @@ class Modules:
             scheduler,
         )
         self.resets = self.operations.resets
+        self.daemons = self.operations.daemons
         resetter = Resetter(self.resets.obstacle, self._reset, self.operations.slots_in_reset)
         self.actions = Actions(engine, actions_dir, resetter)
         self.policies = Policies(node, self.actions.enqueue, self.health, lambda: repair.current(node.definitions))
         health_failure = partial(_health_failure, engine, self.health)
         obstacle = partial(_maintenance_obstacle, node, self.resets)
-        self.maintenances = Maintenances(engine, Peers(self.latch, self.resets, self.drains, health_failure, obstacle))
+        self.maintenances = Maintenances(engine, Peers(self.latch, self.daemons, self.drains, health_failure, obstacle))
         self.jobs = Jobs(engine, self.health.worst_by_system)
         self.tenants.allocators.append(self.jobs.allocations)
         self.fitness = Fitness((*examiner.fields, PERSISTENCE), self._faults)
@@ -113,10 +117,14 @@ class Modules:
         self.recorder = recorder.Recorder(engine, self._recorder_peers())
         node.modules += [self.ledger, self.recorder]
         self.tenants.reservers.append(partial(_reservers, node, self.reservations))
-        self.repairs: repair.Repairs | None = None
+        self.repairs: Repairs | None = None
         if self.drains:
-            peers = repair.Peers(self.health, self.resets, self.config, self.diagnostics, self._start_diagnostic)
-            self.repairs = repair.Repairs(engine, self.drains, peers)
+            from hostengine.modules.repair import repairs
+
+            peers = repair.Peers(
+                self.health, self.resets, self.daemons, self.config, self.diagnostics, self._start_diagnostic
+            )
+            self.repairs = repairs.Repairs(engine, self.drains, peers)
             node.modules += [self.repairs]
         else:
             repair.abandon(node, time.time())
@@ -159,7 +167,8 @@ class Modules:
         return any(uuid in each.uuids for each in self.reservations.held.values())
 
     def _faults(self, gpu: Gpu, values: Mapping[int, Value]) -> list[str]:
-        faults = [incident.named_message for incident in self.health.objections(gpu.entity, values, time.monotonic())]
+        objections = self.health.examinations.objections(gpu.entity, values, time.monotonic())
+        faults = [incident.named_message for incident in objections]
         user = self.diagnostics.user_of(gpu)
         if self.settings.may_lack(gpu, values):
             faults.append("its declared settings are not yet made")

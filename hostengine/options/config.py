@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from dcgmi_py import types
 from dcgmi_py.yaml_file import MalformedFile, UnusableFile, Value
@@ -26,31 +26,13 @@ from hostengine.modules.health.ignored import parse_rule
 from hostengine.modules.policy.stored import Policy
 from hostengine.modules.repair.settings import RepairSettings
 from hostengine.options import file_flags, sections
-from hostengine.options.file_flags import FileFlag
+from hostengine.options.configured import Config
 from hostengine.services.declarations import ALL, Declarations, DeclaredWatch
 from hostengine.services.policies import parse_policy
 
 Entry = TypeVar("Entry", bound=sections.OnGroup)
 
 _URL = re.compile(r"(https?|\b(url|slack|discord|workflows?|ntfys?|mailtos?)):/*[^\s/]\S*", re.IGNORECASE)
-
-
-class Config(NamedTuple):
-    flags: Mapping[str, FileFlag] = {}  # By the attribute that each sets.
-    expected: Mapping[str, Expected] = {}
-    thresholds: Mapping[str, Mapping[str, float]] = {}
-    ignored: tuple[Ignored, ...] = ()
-    declarations: Declarations = Declarations()
-    repair: RepairSettings = RepairSettings()
-    settings: tuple[entries.Entry, ...] = ()
-    overridden: tuple[str, ...] = ()  # The keys that have no effect, as a flag or a variable wins.
-
-    @property
-    def notices(self) -> list[str]:
-        if not self.overridden:
-            return []
-        keys = ", ".join(self.overridden)
-        return [f"a flag or a variable overrides these keys of {self.declarations.file}: {keys}"]
 
 
 def load(path: Path, parser: argparse.ArgumentParser) -> Config:

@@ -9,7 +9,7 @@ from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from dcgmi_py import __version__
 from dcgmi_py.locations import (
@@ -28,14 +28,16 @@ from hostengine.export.settings import ExportSettings
 from hostengine.modules.repair.settings import Level
 from hostengine.modules.reservations import Quota
 from hostengine.modules.tenants import TenantSettings
-from hostengine.options import config, dcgm, exporter, values
-from hostengine.options.config import Config
+from hostengine.options import dcgm, exporter, values
+from hostengine.options.configured import Config
 from hostengine.options.dcgm import DcgmSettings
 from hostengine.options.values import LOOPBACK, Address
 from hostengine.schedulers.kubernetes.settings import KubernetesSettings
 from hostengine.sim.presets import DEFAULT_PRESET, PRESETS
-from hostengine.sim.recording import Recording, load
-from hostengine.sim.world import SimulationError
+
+if TYPE_CHECKING:
+    from hostengine.sim.recording import Recording
+from hostengine.sim import SimulationError
 
 ACTIONS_DIR = "/etc/hostengine/actions"
 
@@ -67,7 +69,7 @@ class Options:
     tls_cert: str | None
     tls_key: str | None
     tls_admin_ca: str | None
-    simulate: str | Recording | None  # A preset's name, or a recording.
+    simulate: "str | Recording | None"  # A preset's name, or a recording.
     config_path: Path | None
     config: Config  # Of its flags, only those that nothing overrides.
     only_checks: bool
@@ -97,7 +99,7 @@ def _with_config(parser: argparse.ArgumentParser, command_line: argparse.Namespa
     """Reads the file, which gives the flags that were not typed. Raises BadOptions."""
     given = copy(command_line)
     try:
-        file = config.load(given.config, parser) if given.config else Config()
+        file = _load_config(given.config, parser) if given.config else Config()
     except UnusableFile as error:
         parser.error(str(error))
     taken = exporter.fill_in_absent_flags(parser, given, file.flags)
@@ -186,6 +188,12 @@ def _options(
     )
 
 
+def _load_config(path: Path, parser: argparse.ArgumentParser) -> Config:
+    from hostengine.options import config
+
+    return config.load(path, parser)
+
+
 def _config_path(text: str) -> Path:
     """An empty variable must not start an engine that has no declaration."""
     if not text:
@@ -207,12 +215,14 @@ def _sentinel(text: str) -> str:
     return text
 
 
-def _simulated(text: str) -> str | Recording:
+def _simulated(text: str) -> "str | Recording":
     """The file is read here and once, so that a bad one is refused before anything is written, and a pipe works."""
     if text in PRESETS:
         return text
     if not os.path.lexists(text):
         raise argparse.ArgumentTypeError(f"{text!r} is neither a file nor one of the presets {', '.join(PRESETS)}")
+    from hostengine.sim.recording import load
+
     try:
         return load(text)
     except SimulationError as error:

@@ -22,7 +22,7 @@ export function showVerdict({ node, driver, gpus, health }) {
     ),
   );
   if (driver.state === "attached") {
-    banner(health.overall, capital(health.overall), summary(health, gpus), node);
+    banner(health.overall, headline(health), summary(health, gpus), node);
   } else {
     const level = health.overall === "healthy" ? "unknown" : health.overall;
     const reason = driver.reason ? ` (${driver.reason})` : "";
@@ -45,6 +45,12 @@ function banner(level, title, text, node) {
   document.title = `${SIGNS[level]} ${title} · ${node?.hostname ?? "hostengine"}`;
 }
 
+/** An acknowledged incident is out of the verdict, but its fault is still there. */
+function headline({ overall, acknowledged }) {
+  if (!acknowledged.length) return capital(overall);
+  return `${capital(overall)}, with ${count(acknowledged.length, "acknowledged incident")}`;
+}
+
 function summary({ overall, incidents, acknowledged }, gpus) {
   if (incidents.length) {
     const worst = incidents.filter((incident) => incident.severity === overall && !incident.injected);
@@ -53,7 +59,7 @@ function summary({ overall, incidents, acknowledged }, gpus) {
   }
   if (overall !== "healthy") return "Not everything could be checked.";
   const answering = gpus.filter((gpu) => gpu.state === "ok").length;
-  const open = acknowledged.length ? count(acknowledged.length, "acknowledged incident") : "Nothing to do";
+  const open = acknowledged.length ? "Nothing new to do" : "Nothing to do";
   return `${open}. GPUs that answer: ${answering} of ${gpus.length}.`;
 }
 

@@ -1,5 +1,6 @@
 """Which files may be run."""
 
+import codecs
 import os
 import re
 import stat
@@ -28,6 +29,8 @@ def find(folder: Path, name: str, *, needs_interpreter: bool = True) -> Path:
             start = file.readline(256)
     except (OSError, RuntimeError) as error:
         raise UnusableProgram(f"cannot use {folder / name}: {getattr(error, 'strerror', error)}") from None
+    if start.startswith(codecs.BOM_UTF8):
+        raise UnusableProgram(f"{folder / name} starts with a byte order mark: save it without one")
     interpreter = re.match(rb"#![ \t]*([^ \t\n\0]+)", start)
     if interpreter and start.endswith(b"\r\n"):
         raise UnusableProgram(f"{folder / name} has Windows line ends")

@@ -1,6 +1,6 @@
 """How entities depend on each other: which incidents explain others, and which count against a GPU."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Set
 from typing import NamedTuple
 
 from hostengine.core.entity import GPU, Entity
@@ -10,6 +10,8 @@ from hostengine.rules.incident import Incident
 
 # Whether the second entity depends on the first.
 Relation = Callable[[NodeView, Entity, Entity], bool]
+# The bus ids of the GPUs that depend on an entity.
+Served = Callable[[NodeView, Entity], Collection[str]]
 
 
 def anywhere(node: NodeView, first: Entity, second: Entity) -> bool:
@@ -35,7 +37,7 @@ class Cause(NamedTuple):
 
 
 CAUSES: dict[tuple[str, str], list[Cause]] = {}  # By the kind and the name of the incident that explains.
-NEEDED_BY_GPUS: dict[str, Relation] = {}  # By kind.
+NEEDED_BY_GPUS: dict[str, Served | None] = {}  # By kind.
 
 
 def declare_cause(kind: str, name: str, effects: Collection[str] | None = None, *, where: Relation = anywhere) -> None:
@@ -48,22 +50,35 @@ def declare_cause(kind: str, name: str, effects: Collection[str] | None = None, 
     CAUSES.setdefault((kind, name), []).append(Cause(effects, where))
 
 
-def declare_needed_by_gpus(kind: str, where: Relation = anywhere) -> None:
-    """The incidents of such an entity also count in the verdict, diagnosis and selection of the GPUs that need it."""
-    NEEDED_BY_GPUS[kind] = where
+def declare_needed_by_gpus(kind: str, served: Served | None = None) -> None:
+    """The incidents of such an entity also count in the verdict, diagnosis and selection of the GPUs that need it.
+
+    served: those GPUs, if they are not all.
+    """
+    NEEDED_BY_GPUS[kind] = served
+
+
+def relations(cause: Incident, effect: Incident) -> list[Relation]:
+    """Those under which the one explains the other. Of the effect, only the name and the rule count."""
+    if not cause.entity:
+        return []
+    declared = (each for name in {cause.name, cause.rule} for each in CAUSES.get((cause.entity.kind, name), ()))
+    names = {effect.name, effect.rule}
+    return [each.where for each in declared if each.effects is None or not names.isdisjoint(each.effects)]
 
 
 def explains(node: NodeView, cause: Incident, effect: Incident) -> bool:
     if not cause.entity or not effect.entity:
         return False
-    for name in {cause.name, cause.rule}:
-        for declared in CAUSES.get((cause.entity.kind, name), ()):
-            is_named = declared.effects is None or effect.name in declared.effects or effect.rule in declared.effects
-            if is_named and declared.where(node, cause.entity, effect.entity):
-                return True
-    return False
+    return any(where(node, cause.entity, effect.entity) for where in relations(cause, effect))
 
 
 def is_needed_by(node: NodeView, entity: Entity, gpu: Entity) -> bool:
-    where = NEEDED_BY_GPUS.get(entity.kind)
-    return where is not None and gpu.kind == GPU and where(node, entity, gpu)
+    return gpu.kind == GPU and is_needed_by_any(node, entity, {gpu.key})
+
+
+def is_needed_by_any(node: NodeView, entity: Entity, bus_ids: Set[str]) -> bool:
+    if not bus_ids or entity.kind not in NEEDED_BY_GPUS:
+        return False
+    served = NEEDED_BY_GPUS[entity.kind]
+    return served is None or not bus_ids.isdisjoint(served(node, entity))

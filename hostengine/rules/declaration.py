@@ -65,7 +65,6 @@ class Rule(NamedTuple):
     code: str
     error_id: int | None
     limits: Mapping[str, float]
-    needs_change: bool
 
     @property
     def part(self) -> str:
@@ -87,19 +86,18 @@ def rule(
     code: str = "UNKNOWN",
     error_id: int | None = None,
     limits: Mapping[str, float] | None = None,
-    needs_change: bool = False,
 ) -> Callable[[Check], Check]:
     """Declare a rule. It has the function's name, and the function's docstring goes into the reference.
 
     system: one that exists, or a new one.
-    fields: those that the function reads.
+    fields: all that the function reads. A watch runs it again only when one changes, or if it has asked for the time
+        or for another entity.
     kind: of the entities that it is for.
     counters: the fields whose rise it reads.
     reopens_on_change: any change in what it read ends an acknowledgement. Turn that off for a gauge.
     fails_diagnostic: even a warning fails `diag`, as the hardware is worn or not fit to start a job.
     code, error_id: DCGM's name for the fault, after DCGM_FR_, and its number.
     limits: the thresholds that a site may change, with their defaults. The function reads them from `e.limits`.
-    needs_change: time alone cannot raise it, so a pass stands while the values do, unless it has read `e.node`.
     """
 
     def register(check: Check) -> Check:
@@ -119,7 +117,6 @@ def rule(
             code=code,
             error_id=error_id,
             limits=limits or {},
-            needs_change=needs_change,
         )
         return check
 

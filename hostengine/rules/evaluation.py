@@ -52,6 +52,7 @@ def run_rule(rule: Rule, entity: Entity, evidence: Evidence, node: Node) -> Rule
 
 def _incident(rule: Rule, entity: Entity, violation: Violation, evidence: Evidence) -> Incident:
     clearing = rule.clearing
+    now = evidence.now if clearing.hold_s or clearing.lasts_for_window else 0
     return Incident(
         entity=entity,
         name=rule.name,
@@ -61,8 +62,8 @@ def _incident(rule: Rule, entity: Entity, violation: Violation, evidence: Eviden
         evidence=evidence.relevant,
         extent=Extent(violation.severity, evidence.read if rule.reopens_on_change else {}),
         blocks_work=violation.blocks_work,
-        held_until=evidence.now + clearing.hold_s,
-        rise_ends=evidence.now + evidence.history.window_s if clearing.lasts_for_window else 0,
+        held_until=now + clearing.hold_s,
+        rise_ends=now + evidence.history.window_s if clearing.lasts_for_window else 0,
         message=violation.message,
         action=violation.advice.text,
         clears=clearing.text,

@@ -8,7 +8,7 @@ from hostengine.core.fields import FIELDS, Missing, Value
 from hostengine.core.records import Record
 from hostengine.core.view import NodeView
 from hostengine.rules.history import RuleHistory
-from hostengine.rules.surroundings import Surroundings
+from hostengine.rules.surroundings import Slot, Surroundings
 
 JITTER_S = 0.5  # Of a sample's arrival.
 
@@ -38,7 +38,7 @@ class Evidence:
     ) -> None:
         self.values = values  # The real ones. To read them here is not recorded.
         self.history = history
-        self.now = now
+        self._now = now
         self.is_watched = is_watched  # False for a single look, as by a diagnostic or a drill.
         self.was_raised = was_raised  # The rule has an open incident on this entity.
         self.was_failure = was_failure  # That incident is a failure.
@@ -46,7 +46,7 @@ class Evidence:
         self.gaps: dict[int, Missing] = {}
         self.are_gaps_reported = False  # A check sets this if another rule says why its values are missing.
         self.is_judged = False  # The check has come to a verdict, good or bad.
-        self.has_read_node = False
+        self.is_timeless = True  # The check has used only its values and limits, so it would find the same again.
         self.limits: Mapping[str, float] = {}  # The rule's own, as the site has set them.
         self._node = node
         self._entity = entity
@@ -71,10 +71,23 @@ class Evidence:
     # What a check can ask. Unless it says otherwise, each raises NoValue if none of its fields has a value.
 
     @property
+    def now(self) -> float:
+        self.is_timeless = False
+        return self._now
+
+    @property
+    def slot(self) -> Slot:
+        """Only a GPU has one."""
+        if self._surroundings is None:
+            raise NoValue
+        return self._surroundings
+
+    @property
     def surroundings(self) -> Surroundings:
         """Only a GPU has them."""
         if self._surroundings is None:
             raise NoValue
+        self.is_timeless = False
         return self._surroundings
 
     @property
@@ -82,7 +95,7 @@ class Evidence:
         """For what other entities show. That is not recorded, and a drill does not change it."""
         if self._node is None:
             raise NoValue
-        self.has_read_node = True
+        self.is_timeless = False
         return self._node
 
     @property
@@ -129,6 +142,7 @@ class Evidence:
             if not rise:
                 self._steady.add(FIELDS[counter].metric)
             total += rise
+        self.is_timeless &= not total
         return total
 
     def latest_rise(self, counters: Iterable[int]) -> float:
@@ -136,7 +150,9 @@ class Evidence:
         numbers = self._numbers(counters)
         if self._injected:
             return sum(self._excess(counter, value) for counter, value in numbers.items())
-        return sum(self.history.latest_rise(counter) for counter in numbers)
+        total = sum(self.history.latest_rise(counter) for counter in numbers)
+        self.is_timeless &= not total
+        return total
 
     def record(self, record: Record[T]) -> T:
         value = self.values[record.id]
@@ -161,8 +177,10 @@ class Evidence:
                 true_since.setdefault(name, self.now)
             else:
                 true_since.pop(name, None)
+        if not holds:
+            return False
         lasted_s = self.now - true_since.get(name, self.now)
-        return holds and lasted_s > max(seconds, self.history.interval_s + JITTER_S)
+        return lasted_s > max(seconds, self.history.interval_s + JITTER_S)
 
     def is_confirmed(self, name: str, holds: bool) -> bool:
         """A watch waits for a second sample before it raises an incident. A single look has to trust its only one."""

@@ -102,7 +102,7 @@ def pcie_replays(e: Evidence) -> Violation | None:
 def pcie_narrowed(e: Evidence) -> Violation | None:
     """A failure if the link of a busy GPU is narrower than this slot has been. An idle GPU may narrow it itself."""
     width = e[WIDTH]
-    best = e.surroundings.best_pcie_width
+    best = e.slot.best_pcie_width
     is_narrow = width < best and (e.was_raised or _is_busy(e))
     if not e.is_confirmed("narrow", is_narrow):
         return None
@@ -118,10 +118,10 @@ def pcie_narrowed(e: Evidence) -> Violation | None:
 )
 def pcie_slowed(e: Evidence) -> Violation | None:
     """A warning if the link of a GPU under load is slower than this slot has been. An idle GPU slows it itself."""
-    best = e.surroundings.best_pcie_generation
+    best = e.slot.best_pcie_generation
     is_slow = e[CURRENT_GENERATION] < best
     if is_slow and not e.was_raised:
-        is_narrow = e[WIDTH] < e.surroundings.best_pcie_width  # That is the same fault, and `pcie_narrowed` has it.
+        is_narrow = e[WIDTH] < e.slot.best_pcie_width  # That is the same fault, and `pcie_narrowed` has it.
         is_slow = e[PSTATE] <= SLOWEST_WORKING_PSTATE and _is_busy(e) and not is_narrow
     if not e.is_confirmed("slow", is_slow):
         return None

@@ -128,10 +128,13 @@ def nvlink_down(e: Evidence) -> Violation | None:
 
     A warning if the GPU has an odd number of direct links up, or a part of a bridge fewer than another of its model.
     """
-    around = e.surroundings
-    remembered = around.remembered_links
+    remembered = e.slot.remembered_links
     links = _listed_links(e)
     up = _count_up(links)
+    are_all_up = 0 < up == len(links) and remembered.keys() <= {link.number for link in links}
+    if are_all_up and e.values[MIG] != 1:
+        return None
+    around = e.surroundings
     is_switched = around.is_on_switches or any(link.is_switched for link in links)
     has_no_bridge = not (is_switched or remembered or up)  # Then every link is down for good.
     is_outside_partitions = is_switched and not up and e.node.is_fabric_shared
@@ -162,7 +165,7 @@ def nvlink_down(e: Evidence) -> Violation | None:
 
 def _listed_links(e: Evidence) -> Sequence[Link]:
     # The driver may no longer list links once none has come up.
-    if e.surroundings.remembered_links and e.values[LINKS.id] is Missing.NOT_SUPPORTED:
+    if e.slot.remembered_links and e.values[LINKS.id] is Missing.NOT_SUPPORTED:
         return ()
     links = e.record(LINKS)
     if any(link.is_up is None for link in links):

@@ -6,14 +6,8 @@ from typing import Protocol
 from hostengine.core.records import Link
 
 
-class Surroundings(Protocol):
-    @property
-    def is_booting(self) -> bool:
-        """The node started so lately that its services may not be up."""
-
-    @property
-    def is_driver_new(self) -> bool:
-        """Likewise, the driver was loaded or attached on request."""
+class Slot(Protocol):
+    """What is stored of a GPU's slot."""
 
     @property
     def best_pcie_width(self) -> int:
@@ -26,6 +20,16 @@ class Surroundings(Protocol):
     @property
     def remembered_links(self) -> Mapping[int, str]:
         """The NVLinks that this slot has had up with this model, each with its far end."""
+
+
+class Surroundings(Slot, Protocol):
+    @property
+    def is_booting(self) -> bool:
+        """The node started so lately that its services may not be up."""
+
+    @property
+    def is_driver_new(self) -> bool:
+        """Likewise, the driver was loaded or attached on request."""
 
     @property
     def is_on_switches(self) -> bool:

@@ -31,7 +31,7 @@ class EventService(Service):
         require_valid("since", since, Seq)
         require_valid("limit", limit, PageSize)
         await self._engine.stored()
-        events = self._stored_after(since)
+        events = self._stored_after(since, limit + 1)
         return EventPage([self._view(event, caller) for event in events[:limit]], has_more=len(events) > limit)
 
     async def stream_events(self, caller: Caller, since: int | None = None) -> Batches:
@@ -54,13 +54,13 @@ class EventService(Service):
         with closing(stream):
             while stream.is_open and not self._engine.is_stopping:
                 await self._engine.until(has_news, QUIET_S)
-                events = self._stored_after(seq)[: limits.EVENT_PAGE]
+                events = self._stored_after(seq, limits.EVENT_PAGE)
                 # If there are none up to the last stored number, they were lost.
                 seq = events[-1]["seq"] if events else max(seq, writer.safe_seq)
                 yield [self._view(event, caller) for event in events]
 
-    def _stored_after(self, seq: int) -> list[types.Event]:
-        events = self._engine.journal.since(seq)
+    def _stored_after(self, seq: int, limit: int) -> list[types.Event]:
+        events = self._engine.journal.since(seq, limit)
         return events[: bisect_right(events, self._engine.state_writer.safe_seq, key=itemgetter("seq"))]
 
     def _view(self, event: types.Event, caller: Caller) -> types.Event:

@@ -24,9 +24,14 @@ Interval = Annotated[float, Field(ge=limits.MIN_INTERVAL_S, le=limits.MAX_INTERV
 
 
 class Input(BaseModel):
-    # Only with a length to check does pydantic refuse half a surrogate pair, which can be neither served nor stored.
     model_config = ConfigDict(
-        strict=True, extra="forbid", frozen=True, allow_inf_nan=False, str_max_length=limits.BODY_BYTES
+        strict=True,
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        # Only with a length to check does pydantic refuse half a surrogate pair, which cannot be served or stored.
+        str_max_length=limits.BODY_BYTES,
+        defer_build=True,
     )
 
     @classmethod
@@ -41,7 +46,7 @@ class Input(BaseModel):
 def require_valid(name: str, value: object, kind: Any) -> None:
     """For an argument that is not part of an `Input`. `kind` is its annotated type."""
     try:
-        _adapter(kind).validate_python(value)
+        adapter(kind).validate_python(value)
     except ValidationError as error:
         raise invalid([{**problem, "loc": (name, *problem["loc"])} for problem in error.errors()]) from None
 
@@ -59,5 +64,5 @@ def invalid(problems: Sequence[Mapping[str, Any]]) -> Refusal:
 
 
 @cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
+def adapter(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind)

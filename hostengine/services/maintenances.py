@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from dcgmi_py import types
-from dcgmi_py.client import LEASE_WAIT_S
+from dcgmi_py.defaults import LEASE_WAIT_S
 from dcgmi_py.maintenance.processes import HIGHEST_MARK, LOWEST_MARK
 from hostengine.services.callers import Caller
 from hostengine.services.inputs import Input

@@ -42,7 +42,7 @@ class NodeService(Service):
             expected_gpus=node.expected_gpus,
             missing_gpus=missing_gpus(node.problems),
             problems=problems,
-            storage_error=engine.state_writer.error,
+            storage_error=engine.state_writer.trouble,
             damaged_files=engine.state_writer.database.set_aside,
             kernel_log_error=engine.kernel_log.error,
         )

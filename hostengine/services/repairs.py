@@ -1,5 +1,7 @@
 """Repairs: what they do, and a person's word on them."""
 
+from typing import TYPE_CHECKING
+
 from dcgmi_py import types
 from hostengine.core.errors import Code, Refusal
 from hostengine.modules import repair as module
@@ -7,6 +9,9 @@ from hostengine.services.callers import Caller
 from hostengine.services.inputs import Input
 from hostengine.services.rights import is_allowed
 from hostengine.services.service import Service
+
+if TYPE_CHECKING:
+    from hostengine.modules.repair.repairs import Repairs
 
 
 class Cancellation(Input):
@@ -37,7 +42,7 @@ class RepairService(Service):
     def _find(self, caller: Caller, repair: int) -> types.Repair:
         return module.find(self._node.definitions, repair, _sees_work(caller))
 
-    def _repairs_with(self, repair: int) -> module.Repairs:
+    def _repairs_with(self, repair: int) -> "Repairs":
         module.find(self._node.definitions, repair, with_details=False)  # Refuses an unknown one.
         if not self._modules.repairs:
             raise Refusal(Code.NOT_CONFIGURED, "the engine runs without --scheduler: resume the node in the scheduler")

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from dcgmi_py.locations import default_state_dir
 from hostengine.hotplug.daemons import DAEMONS
-from hostengine.sim import fleet, host, pcie, ports, vfio
+from hostengine.sim import SimulationError, fleet, host, pcie, ports, vfio
 from hostengine.sim.daemons import MODES, SimulatedDaemons
 from hostengine.sim.fabric import IMEX_ACTIONS, MANAGER_ACTIONS, SWITCH_ACTIONS, SXID_WORDS, SimulatedFabric
 from hostengine.sim.faults import FAULTS
-from hostengine.sim.machine import CURRENT, Machine, SimulationError
+from hostengine.sim.machine import CURRENT, Machine
 from hostengine.sim.mig import parse_layout
 from hostengine.sim.presets import MODELS, PRESETS
 from hostengine.sim.tree import Tree

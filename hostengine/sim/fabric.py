@@ -5,10 +5,10 @@ from pathlib import Path
 from dcgmi_py import fabric
 from dcgmi_py.fabric import IMEX_CONTROL, IMEX_DOMAIN_STATES, IMEX_STATES
 from hostengine.hotplug.daemons import MANAGER
+from hostengine.sim import SimulationError
 from hostengine.sim.daemons import SimulatedDaemons
 from hostengine.sim.presets import SWITCHES
 from hostengine.sim.tree import DEVICES, SWITCH_CLASS, PcieLink, Tree
-from hostengine.sim.world import SimulationError
 
 FIRST_BUS = 5
 SWITCH_LINK = PcieLink(3, 2)

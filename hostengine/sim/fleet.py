@@ -14,7 +14,8 @@ from pathlib import Path
 from dcgmi_py import Client, Unreachable
 from dcgmi_py.locations import default_state_dir
 from hostengine.parent import die_with_parent
-from hostengine.sim.machine import CURRENT, Machine, SimulationError
+from hostengine.sim import SimulationError
+from hostengine.sim.machine import CURRENT, Machine
 
 MOST_NODES = 64
 START_S = 300

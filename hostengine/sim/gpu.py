@@ -7,6 +7,8 @@ from hostengine.sim.mig import MigDevice
 from hostengine.sim.presets import Links
 from hostengine.sim.world import SimulatedCard, World
 
+MAX_PID = 2**22  # The kernel's. A process with a higher one is only in the simulated /proc.
+
 
 class SimulatedGpu:
     def __init__(self, world: World, card: SimulatedCard, index: int) -> None:
@@ -23,7 +25,7 @@ class SimulatedGpu:
 
     @property
     def pids(self) -> list[int]:
-        return [pid for pid in self.card.pids if os.path.exists(f"/proc/{pid}")]
+        return [pid for pid in self.card.pids if pid > MAX_PID or os.path.exists(f"/proc/{pid}")]
 
     @property
     def mig_devices(self) -> list[MigDevice]:

@@ -5,8 +5,8 @@ import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from hostengine.sim import SimulationError
 from hostengine.sim.tree import Tree
-from hostengine.sim.world import SimulationError
 
 CPUS = "sys/devices/system/cpu"
 CONTROLLERS = "sys/devices/system/edac/mc"

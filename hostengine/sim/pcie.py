@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from dcgmi_py.kernel_files import read_text
 from hostengine.hotplug import pci_bus, pci_links
+from hostengine.sim import SimulationError
 from hostengine.sim.presets import MODELS
 from hostengine.sim.tree import AER_FILES, BRIDGE_CLASS, DEVICES, GIGATRANSFERS, GPU_CLASS, PcieLink, Tree
-from hostengine.sim.world import RECORDED, SimulatedCard, SimulationError
+from hostengine.sim.world import RECORDED, SimulatedCard
 
 
 class Place(NamedTuple):

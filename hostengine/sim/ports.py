@@ -5,9 +5,10 @@ import os
 import uuid
 from typing import NamedTuple
 
+from hostengine.sim import SimulationError
 from hostengine.sim.pcie import Place, adapter_place
 from hostengine.sim.tree import PcieLink, Tree
-from hostengine.sim.world import MAX_SLOTS, SimulationError
+from hostengine.sim.world import MAX_SLOTS
 
 CLASS = "sys/class/infiniband"
 MELLANOX = 0x15B3

@@ -9,9 +9,11 @@ from xml.etree.ElementTree import Element
 
 from dcgmi_py.text import read_text
 from hostengine.core.host import parse_bus_id
-from hostengine.sim.world import MAX_SLOTS, SimulationError
+from hostengine.sim import SimulationError
+from hostengine.sim.world import MAX_SLOTS
 
 MAX_BYTES = 16 * 2**20
+MAX_TAGS = 800_000  # Each takes far more memory than its text.
 OLDEST_DRIVER = 470
 
 _START = "<nvidia_smi_log"
@@ -82,6 +84,8 @@ def _document(text: str) -> Element:
         raise SimulationError("it holds several reports: keep one")
     if not end:
         raise SimulationError(f"it is cut short, and has no {_END}")
+    if body.count("<") > MAX_TAGS:
+        raise SimulationError(f"it is over the limit of {MAX_TAGS:,} tags")
     try:
         # The parser never sees the DOCTYPE, so it has no entity to expand and no DTD to fetch. Line numbers stay.
         return ElementTree.fromstring("\n" * prolog.count("\n") + start + body + end)

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from hostengine.core.host import parse_bus_id
 from hostengine.hotplug.daemons import DAEMONS, MANAGER, PERSISTENCED
+from hostengine.sim import SimulationError
 from hostengine.sim.daemons import SimulatedDaemons
 from hostengine.sim.fabric import SimulatedFabric
 from hostengine.sim.machine import Machine
 from hostengine.sim.presets import MODELS
 from hostengine.sim.vfio import SimulatedVfio
-from hostengine.sim.world import COMMAND_LOG, SimulatedCard, SimulationError
+from hostengine.sim.world import COMMAND_LOG, SimulatedCard
 
 AWAITS_RESET = "fabric-awaits-reset"  # Fabric Manager has stopped on Hopper or later, and no reset has followed.
 UNHEALTHY = 2

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from hostengine.hotplug.write import VFIO, driver_of, group_of
+from hostengine.sim import SimulationError
 from hostengine.sim.tree import DEVICES, NVIDIA, Tree
-from hostengine.sim.world import SimulationError
 
 DRIVER = f"sys/bus/pci/drivers/{VFIO}"
 # Each kind's vendor, class and driver.

@@ -5,6 +5,8 @@ import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from hostengine.sim import SimulationError
+from hostengine.sim.faults import TRANSIENT
 from hostengine.sim.presets import DEFAULT_DRIVER
 
 WORLD = "world.json"
@@ -15,10 +17,6 @@ CONTROL_NODE = "dev/nvidiactl"
 RECORDING = "recording.xml"
 RECORDED = "recorded"  # The model of a card that is replayed from it.
 MAX_SLOTS = 32
-
-
-class SimulationError(Exception):
-    pass
 
 
 @dataclass
@@ -62,6 +60,15 @@ class SimulatedCard:
     def note_change(self, what: str) -> None:
         self.changed = sorted({*self.changed, what})
 
+    def reset(self) -> None:
+        self.fault = None
+        self.faults = {name: value for name, value in self.faults.items() if name not in TRANSIENT}
+        if "ecc_pending" in self.settings:
+            self.ecc = self.settings["ecc_pending"]
+            self.note_change("ecc")
+        self.settings = {}
+        self.note_change("reset")
+
     def forget_settings(self) -> None:
         """All but the ECC mode, which is kept in the card's own memory."""
         self.settings = {name: value for name, value in self.settings.items() if name == "ecc_pending"}
@@ -80,6 +87,18 @@ class World:
     xids_raised: int = 0
     xids: list[tuple[int, str, int]] = field(default_factory=list)  # The newest: number, UUID and code.
     cards: list[SimulatedCard] = field(default_factory=list)
+
+    def card(self, slot: int) -> SimulatedCard:
+        for card in self.cards:
+            if card.slot == slot:
+                return card
+        raise SimulationError(f"there is no card in slot {slot}: `hostengine-sim status` lists them")
+
+    def bound_card(self, slot: int) -> SimulatedCard:
+        card = self.card(slot)
+        if card.minor is None:
+            raise SimulationError(f"the card in slot {slot} is not bound to nvidia")
+        return card
 
     def is_persistent_on(self, card: SimulatedCard) -> bool:
         return self.is_persistent if card.persistence is None else card.persistence

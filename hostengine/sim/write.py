@@ -5,7 +5,8 @@ from math import inf
 from pathlib import Path
 
 from hostengine.hotplug.write import GROUP_IS_OPEN
-from hostengine.sim.machine import Machine, SimulationError
+from hostengine.sim import SimulationError
+from hostengine.sim.machine import Machine
 from hostengine.sim.vfio import SimulatedVfio
 
 

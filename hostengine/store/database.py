@@ -68,6 +68,11 @@ class Database:
     def needs_repair(self) -> bool:
         if self.set_aside:  # The operator may have deleted them.
             self.set_aside = self._find_set_aside()
+        return self.was_touched
+
+    @property
+    def was_touched(self) -> bool:
+        """Any thread may ask. During a write it may be true for no other reason."""
         return self._main.was_touched or self._copy.was_touched or bool(self._folder and self._folder.was_replaced)
 
     def save(self, definitions: Definitions, events: Sequence[Event]) -> None:

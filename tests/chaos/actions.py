@@ -10,7 +10,7 @@ from math import inf
 from pathlib import Path
 
 from dcgmi_py import Refused
-from hostengine.sim.machine import SimulationError
+from hostengine.sim import SimulationError
 from tests.chaos.rig import MODEL, SLOTS, Killed
 from tests.harness import TEMP, until
 from tests.parts import send_uevents

@@ -79,7 +79,9 @@ class HealthBench(Bench):
     def objections(self, slot=1):
         """The rules that count against choosing the GPU."""
         fresh = {field: self.cards[slot].read(field) for field in self.health.examiner.fields}
-        return {incident.rule for incident in self.health.objections(self.gpus[slot].entity, fresh, self.now)}
+        return {
+            incident.rule for incident in self.health.examinations.objections(self.gpus[slot].entity, fresh, self.now)
+        }
 
     def report(self, group=0):
         return health.report(self.node, self.health, group)

@@ -1,5 +1,7 @@
 """Incidents under their cause, and the entities that count against a GPU."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from hostengine.core import changes
@@ -9,6 +11,7 @@ from hostengine.core.registry import Found
 from hostengine.core.site import Expected
 from hostengine.export.findings import findings
 from hostengine.modules import health
+from hostengine.modules.health import causes as health_causes
 from hostengine.rules import causes, declare_cause, declare_needed_by_gpus, expect_count, gpu
 from hostengine.rules.declaration import HOLD_S
 from hostengine.rules.expectable import EXPECTABLE
@@ -84,14 +87,16 @@ def test_of_two_that_explain_each_other_the_older_pages(bench):
 
 @pytest.mark.parametrize("is_needed", [True, False])
 def test_an_entity_counts_only_against_the_gpus_that_need_it(bench, is_needed):
-    declare_needed_by_gpus("hub", lambda node, hub, gpu: gpu.key == bus(1))
+    declare_needed_by_gpus("hub", lambda node, hub: [bus(1)])
     slot = 1 if is_needed else 0
     group = bench.group(slot)
     bench.change(health.set_watch, group, ["all"], 1)
     scan(bench, HUB, LEAF, hung=[HUB, LEAF]).run(2)
     assert [each["id"] for each in bench.report(group)["incidents"]] == (["hub:a:no_answer"] if is_needed else [])
     assert bench.objections(slot) == ({"no_answer"} if is_needed else set())
-    assert list(bench.health.examine_others([bench.gpus[slot].entity], bench.now)) == ([HUB] if is_needed else [])
+    assert list(bench.health.examiner.examine_others([bench.gpus[slot].entity], bench.now)) == (
+        [HUB] if is_needed else []
+    )
 
 
 def test_the_acknowledgement_of_a_missing_entity_outlasts_a_reboot_but_not_its_return(bench):
@@ -125,10 +130,26 @@ def test_a_missing_entity_explains_that_the_node_has_too_few(bench, monkeypatch)
     expect_count("leaf", "leaves")
     bench.node.expected = {"leaf": Expected(1, {}, {})}
     assert causes_of(scan(bench, HUB)) == {"leaf:a/1:missing": None, "node:too_few:leaf": "leaf:a/1:missing"}
-    assert [each.rule for each in bench.health.examine_others(None, bench.now)[None].incidents] == ["too_few:leaf"]
+    assert [each.rule for each in bench.health.examiner.examine_others(None, bench.now)[None].incidents] == [
+        "too_few:leaf"
+    ]
 
 
 def test_a_gpu_off_the_bus_explains_its_request_for_a_reset_but_not_its_worn_memory(bench):
     bench.xid(1, 79)
     found = causes_of(bench.set({gpu.RECOVERY: 1, gpu.REMAP_FAILED: 1}).run(3))
     assert found == {"1:xid_79": None, "1:recovery_action": "1:xid_79", "1:row_remap_failed": None}
+
+
+def test_many_incidents_of_one_kind_are_not_held_against_each_other(bench, monkeypatch):
+    declare_cause("hub", "no_answer", ["no_answer"], where=causes.child)
+    leaves = [Entity("leaf", f"a/{number}", HUB) for number in range(50)]
+    incidents = list(scan(bench, HUB, *leaves, hung=[HUB, *leaves]).run(2).health.incidents.values())
+    is_cause = Mock(wraps=health_causes._is_cause)
+    monkeypatch.setattr(health_causes, "_is_cause", is_cause)
+    found = health_causes.find_causes(bench.node, incidents, bench.now)
+    assert len(found) >= len(leaves)
+    assert is_cause.call_count <= 2 * len(incidents)
+
+    monkeypatch.setattr(health_causes, "_may_be_cause", lambda cause, effect: True)
+    assert health_causes.find_causes(bench.node, incidents, bench.now) == found

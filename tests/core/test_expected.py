@@ -76,7 +76,7 @@ def test_another_version_fails_at_once_and_counts_against_the_gpu(bench):
     assert bench.found == {"1:unexpected:vbios_version": "failure"}
     assert (bench.objections(0), bench.objections(1)) == (set(), {"unexpected:vbios_version"})
     values = {field: bench.cards[1].read(field) for field in bench.health.examiner.fields}
-    examination = bench.health.examine(bench.gpus[1].entity, values, bench.now)
+    examination = bench.health.examiner.examine(bench.gpus[1].entity, values, bench.now)
     assert [incident.rule for incident in examination.incidents] == ["unexpected:vbios_version"]
 
 
@@ -171,7 +171,7 @@ def test_an_ignored_incident_is_shown_apart_and_counts_nowhere(bench):
     assert (report["overall"], [each["id"] for each in report["ignored"]]) == ("healthy", ["1:double_bit_ecc"])
     assert (bench.objections(), bench.notices("health_incident"), bench.health.incidents) == (set(), [], {})
     values = {field: bench.cards[1].read(field) for field in bench.health.examiner.fields}
-    assert bench.health.examine(bench.gpus[1].entity, values, bench.now).incidents == []
+    assert bench.health.examiner.examine(bench.gpus[1].entity, values, bench.now).incidents == []
 
     assert bench.set({gpu.DOUBLE_BIT: 1}, slot=0).found == {"0:double_bit_ecc": "failure"}
     bench.node.ignored = ()

@@ -70,7 +70,7 @@ class FabricBench(HealthBench):
 @pytest.fixture
 def build(tmp_path, monkeypatch):
     """The bench starts each scan itself, so there is no thread."""
-    thread = SimpleNamespace(start=lambda read: None)
+    thread = SimpleNamespace(is_reading=False, start=lambda read: None)
     monkeypatch.setattr("hostengine.collectors.polled.ReaderThread", lambda *arguments: thread)
     return lambda preset: FabricBench(tmp_path, preset).run(3).scan(2)
 

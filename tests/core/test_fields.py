@@ -3,6 +3,7 @@ from math import nan
 import pytest
 
 from hostengine.core.errors import Refusal
+from hostengine.core.field_table import all_rows, row_of
 from hostengine.core.fields import PUBLIC_FIELDS, Missing, find_field
 
 
@@ -41,3 +42,7 @@ def test_a_misspelt_field_gets_the_likely_name():
 def test_conversion(field, raw, value):
     converted = find_field(field).convert(raw)
     assert (converted, type(converted)) == (value, type(value))
+
+
+def test_a_row_parsed_alone_is_that_of_the_whole_table():
+    assert [row_of(field.id) for field in all_rows()] == list(all_rows())

@@ -364,8 +364,8 @@ def test_an_attach_that_fails_half_way_does_not_clear_an_xid(bench):
 def test_a_sound_gpu_is_judged_once_in_an_interval_and_a_fault_within_one(bench):
     bench.change(health.set_watch, 0, ["all"], 5)
     rounds = []
-    run_watch = bench.run(2).health._evaluator._run_watch
-    bench.health._evaluator._run_watch = lambda *given: rounds.append(given[0]) or run_watch(*given)
+    look_at = bench.run(2).health._evaluator._look_at
+    bench.health._evaluator._look_at = lambda *given: rounds.append(given[0]) or look_at(*given)
     assert bench.run(20).found == {}
     assert rounds.count(bench.gpus[1].entity) == 4
     bench.cards[1].values[rules.DOUBLE_BIT] = 1

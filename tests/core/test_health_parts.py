@@ -9,7 +9,6 @@ from hostengine.modules.diagnostics import software
 from hostengine.modules.diagnostics.plan import TESTS, DiagnosticRequest, Plan
 from hostengine.rules import RULES
 from hostengine.rules import gpu as rules
-from tests.core.bench import TEMP
 from tests.core.health_bench import HealthBench
 
 FAILED_RULE = "node:part_failed:rule/double_bit_ecc"
@@ -84,8 +83,8 @@ def test_it_ends_no_acknowledgement(bench, break_rule):
 
 
 def test_one_gpu_that_trips_it_costs_no_other_gpu(bench, break_rule):
-    break_rule("double_bit_ecc", when=lambda e: e.values[TEMP] == 41)
-    run_anew(bench).set({TEMP: 41}, slot=0).set({rules.DOUBLE_BIT: 1})
+    break_rule("double_bit_ecc", when=lambda e: e.values[rules.DOUBLE_BIT] == 41)
+    run_anew(bench).set({rules.DOUBLE_BIT: 41}, slot=0).set({rules.DOUBLE_BIT: 1})
     assert bench.run(3 * RECOVERY_S).found == {FAILED_RULE: "warning", "1:double_bit_ecc": "failure"}
     assert not bench.notices("health_cleared")
 
@@ -104,7 +103,7 @@ def test_it_is_no_pass_in_a_diagnostic(break_rule):
     values = {field: bench.cards[1].read(field) for field in software.fields_for(bench.health.examiner)}
     values[software.PERSISTENCE] = 1
     settings = Plan(DiagnosticRequest(level=1)).settings(TESTS["software"], None)
-    found, _ = software.check_gpu(bench.health.examine(gpu.entity, values, bench.now), gpu, values, settings)
+    found, _ = software.check_gpu(bench.health.examiner.examine(gpu.entity, values, bench.now), gpu, values, settings)
     assert [(each["kind"], each["status"]) for each in found] == [
         ("row_remap_failed", "fail"),
         ("rule_failed", "not_run"),

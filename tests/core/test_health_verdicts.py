@@ -104,7 +104,7 @@ def test_a_system_has_a_verdict_if_it_was_judged_or_its_data_is_missing():
 def test_an_idle_gpu_with_a_narrow_link_is_chosen_unless_that_was_seen_under_load(bench):
     def examined():
         fresh = {field: bench.cards[1].read(field) for field in bench.health.examiner.fields}
-        return [each.name for each in bench.health.examine(bench.gpus[1].entity, fresh, bench.now).incidents]
+        return [each.name for each in bench.health.examiner.examine(bench.gpus[1].entity, fresh, bench.now).incidents]
 
     bench.set({rules.WIDTH: 8})
     assert examined() == []
@@ -207,3 +207,11 @@ def test_the_acknowledgement_of_another_entitys_incident_ends_with_that():
     for _ in range(700):
         bench.tick(1)
     assert bench.node.definitions.rows(ACKNOWLEDGEMENTS) == {}
+
+
+def test_an_incident_that_stands_through_a_reset_has_not_returned(bench):
+    bench.set({rules.DOUBLE_BIT: 1}).node.is_in_reset = True
+    assert only_incident(bench.set({rules.DOUBLE_BIT: 0}).run(10))["remedy"] == "reset"
+    bench.node.is_in_reset = False
+    assert bench.run(3).found == {}
+    assert only_incident(bench.set({rules.DOUBLE_BIT: 1}))["remedy"] == "reset"

@@ -2,7 +2,8 @@
 
 import pytest
 
-from hostengine.modules.health.documents import INCIDENTS
+from hostengine.core.tenant import Tenant
+from hostengine.modules.health.documents import AFFECTED, INCIDENTS
 from hostengine.rules import gpu as rules
 from hostengine.rules import nvlink
 from tests.core.health_bench import HealthBench
@@ -39,3 +40,14 @@ def test_a_narrowed_link_stays_a_failure_once_the_gpu_is_idle(interrupt):
 def test_a_rebind_or_a_reboot_ends_it(repair):
     bench = HealthBench().run(3).set({nvlink.LINK_ERRORS[0]: 5})
     assert (repair(bench).found, bench.node.definitions.rows(INCIDENTS)) == ({}, {})
+
+
+def test_a_fault_that_returns_does_not_name_the_tenants_of_one_that_ended_in_a_restart():
+    bench = HealthBench().run(3)
+    bench.health.affected._tenants_at = lambda *given: (Tenant(job="7"),)
+    bench.set({rules.DOUBLE_BIT: 1})
+    assert bench.node.definitions.rows(AFFECTED)
+    bench.cards[1].values[rules.DOUBLE_BIT] = 0
+    assert bench.restart().run(5).found == {}
+    (incident,) = bench.set({rules.DOUBLE_BIT: 1}).health.incidents.values()
+    assert bench.health.affected.of(incident) == ()

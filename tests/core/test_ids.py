@@ -2,7 +2,7 @@ import pytest
 
 from hostengine.core.errors import Refusal
 from hostengine.core.names import find_gpu
-from tests.core.bench import Bench, bus, uuid
+from tests.core.bench import TEMP, Bench, bus, uuid
 
 
 def test_ids_follow_nvml_and_not_the_bus():
@@ -131,3 +131,16 @@ def test_a_gpu_that_is_bound_during_a_requested_detach_is_not_called_unbound(ben
     bench.unbind(1)
     bench.run(1).latch().bind(1)
     assert bench.run(1).gpus[1].reason == "requested"
+
+
+def test_a_hung_card_that_turns_out_to_be_a_new_one_keeps_its_first_reading():
+    bench = Bench(gpus=2).run(2)
+    bench.plug(0, 7)
+    bench.cards[0].fault = "hang"
+    bench.time_until(lambda: bench.states[0] == "hung")
+    bench.cards[0].fault = None
+    bench.say = lambda session, message: bench.node.on_message(session, message, bench.now)  # They come together.
+    bench.tick()
+    bench.step()
+    assert bench.gpus[2].uuid == uuid(7)
+    assert bench.node.latest(bench.gpus[2].entity, TEMP, bench.now) == 40

@@ -176,7 +176,7 @@ def test_a_fatal_line_fails_the_node_and_every_gpu_until_a_reboot(bench):
     assert [notice.data["line"] for notice in bench.notices("kernel_error")] == [UVM]
     assert bench.rebind().latch().latch(None).restart().found == {"node:driver_fatal": "failure"}
     fresh = {field: bench.cards[0].read(field) for field in bench.health.examiner.fields}
-    assert UVM in bench.health.objections(bench.gpus[0].entity, fresh, bench.now)[0].message
+    assert UVM in bench.health.examinations.objections(bench.gpus[0].entity, fresh, bench.now)[0].message
     assert bench.restart(boot_id="next").found == {}
 
 

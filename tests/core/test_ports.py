@@ -59,11 +59,16 @@ def forget(ports, path):
     ports.bench.change(changes.forget_entity, path)
 
 
+def test_the_rules_rest_on_good_ports(ports, monkeypatch):
+    ports.scan(10)
+    monkeypatch.setattr("hostengine.modules.health.evaluator.run_rule", lambda *given: pytest.fail(given[0].name))
+    assert ports.scan(60) == {}
+
+
 def test_good_ports_are_checked_and_cause_no_writes(ports):
     stored = ports.node.definitions
     assert ports.scan(600) == {}
     assert ports.node.definitions is stored
-    assert ports.bench.health.results(PORT_1).passed_values  # The rules rest.
     results = ports.bench.health.results(PORT_1)
     assert (results.checked, results.unchecked) == ({"network"}, [])
 
@@ -155,6 +160,16 @@ def test_drops_while_the_engine_was_stopped_count_as_one_unless_that_was_long(po
     assert ports.restart().scan(60) == {"mlx5_1/1 port_flapping": "warning"}
     ports.port(2).count("link_downed", 3)
     assert ports.restart().scan(24 * HOUR) == {}
+
+
+@pytest.mark.parametrize(("apart_s", "found"), [(86_400, {}), (0, {"mlx5_1/1 port_flapping": "failure"})])
+def test_a_clock_that_is_set_back_brings_no_drops_together_and_erases_none(ports, apart_s, found):
+    for _ in range(3):
+        ports.node.clock_offset += apart_s
+        flap(ports)
+    ports.scan(700)
+    ports.node.clock_offset -= 70 * 86_400
+    assert ports.scan(70) == found
 
 
 def test_a_port_without_counters_flaps_too(new):

@@ -323,7 +323,7 @@ def test_each_failure_is_one_page_and_each_warning_one_ticket(spawn, webhook, tm
     def post():
         try:
             body = [{"labels": labels} for labels in alerts]
-            return httpx.post(f"http://{address}/api/v2/alerts", json=body, trust_env=False).is_success
+            return httpx.post(f"http://{address}/api/v2/alerts", json=body, timeout=30, trust_env=False).is_success
         except httpx.ConnectError:
             return False
 

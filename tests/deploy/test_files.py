@@ -27,8 +27,8 @@ def test_the_unit(tmp_path):
 
 
 @needs("shellcheck")
-def test_the_slurm_scripts_are_clean():
-    assert run(["shellcheck", *(DEPLOY / "slurm").iterdir()]).stdout == ""
+def test_the_slurm_scripts_and_the_installer_are_clean():
+    assert run(["shellcheck", *(DEPLOY / "slurm").iterdir(), PROJECT / "scripts/install"]).stdout == ""
 
 
 def test_the_dockerfile():

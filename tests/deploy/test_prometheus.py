@@ -21,20 +21,21 @@ GRAFANA = PROJECT / "grafana"
 def prometheus(spawn, tmp_path):
     """Starts a server on the project's own configuration, and gives a function that queries it."""
 
-    def start(*targets):
+    def start(*targets, interval="1s"):
         config = yaml.safe_load((GRAFANA / "prometheus.yml").read_text())
-        config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
+        config["global"] = {"scrape_interval": interval, "evaluation_interval": "1s"}
         del config["alerting"]
         config["rule_files"] = [str(GRAFANA / name) for name in config["rule_files"]]
         config["scrape_configs"][0]["static_configs"] = [{"targets": list(targets)}]
         (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
         address = free_address()
+        url = f"http://{address}/api/v1/query"
         flags = [f"--web.listen-address={address}", "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
         spawn(["prometheus", *flags], cwd=tmp_path, stderr=subprocess.DEVNULL)
 
         def query(expression, label=None):
             try:
-                response = httpx.get(f"http://{address}/api/v1/query", params={"query": expression}, trust_env=False)
+                response = httpx.get(url, params={"query": expression}, timeout=30, trust_env=False)
             except httpx.ConnectError:
                 return None
             assert response.status_code in (200, 503), response.text
@@ -96,8 +97,8 @@ def test_every_query_of_the_dashboards_has_data(prepare, prometheus, spawn, tmp_
             assert all(query(*re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()))
         until(lambda: query('ALERTS{severity="critical"}', "UUID"), [engine.client.gpu(2)["uuid"]])
         user = pwd.getpwuid(os.getuid()).pw_name
-        assert query('hostengine_usage_gpu_seconds_total{by="user", key!~"[(].*"}', "key") == [user]
-        assert query("hostengine_affected_tenant", "tenant_user") == [user]
+        until(lambda: query('hostengine_usage_gpu_seconds_total{by="user", key!~"[(].*"}', "key"), [user])
+        until(lambda: query("hostengine_affected_tenant", "tenant_user"), [user])
         engine.client.detach_driver()
         until(lambda: "DriverLeftDetached" in query("ALERTS", "alertname"))
         assert query("hostengine_finding") == []
@@ -107,7 +108,7 @@ def test_every_query_of_the_dashboards_has_data(prepare, prometheus, spawn, tmp_
 
 @needs("prometheus")
 def test_up_stays_1_through_an_unbind_and_an_upgrade(engine, prometheus):
-    query = prometheus(engine.metrics_address)
+    query = prometheus(engine.metrics_address, interval="4s")  # It is also the time that a scrape may take.
 
     def sees(gpus, version="580.95.05"):
         until(

@@ -26,7 +26,7 @@ class Hooks(InstalledHooks):
         super().__init__(path, engine)
         (path / "bin").mkdir()
         (path / "asked").touch()
-        self.set(PATH=path / "bin")
+        self.set(PATH=path / "bin", ENGINE_TIMEOUT=30)
         self.program("scontrol", f'echo "$@" >> {path}/asked')
         self.program("squeue", 'echo "$SLURM_JOB_ID $SLURM_JOB_ID"')
         self.program("sinfo", rows(IDLE))
@@ -195,7 +195,8 @@ def test_an_engine_that_watches_no_health_still_finds_a_bad_gpu(prepare, tmp_pat
     ids=["down", "frozen", "detached", "unbound"],
 )
 def test_unknown_health_is_said_and_refuses_a_job_only_at_a_strict_site(node, hooks, trouble, words):
-    hooks.set(ENGINE_TIMEOUT=2)
+    if "in time" in words:
+        hooks.set(ENGINE_TIMEOUT=2)
     trouble(node)
     try:
         hooks("prolog", places="0,1,2")

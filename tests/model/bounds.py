@@ -1,7 +1,7 @@
 """The table of bounds in docs/hotplug.md. Each is something that may be so for a while, and no longer."""
 
 from tests.core.bench import bus
-from tests.model.model import TEMP
+from tests.model.model.gpus import TEMP
 
 SETTLE_S = 15  # A retry within 10 s, and 4 s for a call to count as hung.
 ADMIT_S = 20  # For a driver that fails: 8 s of silence, and 8 s for its process to count as stuck.
@@ -33,7 +33,9 @@ class Bounds:
         for session in rig.silent:
             if session.stopped_at is None:
                 yield 15, "a silent process is kept", session.started_at
-        may_attach = rig.module == "live" and not model.is_detach_requested
+        if rig.supervisor.is_suspended and not rig.immortal:
+            yield 5, "a reset keeps the driver closed", rig.hotplugs
+        may_attach = rig.module == "live" and not model.is_detach_requested and not rig.supervisor.is_suspended
         if may_attach and not rig.supervisor.main:
             yield 10, "no attach is tried", rig.supervisor.starts, rig.departures, rig.killed_at
 

@@ -1,3 +1,5 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.model.alarms", "tests.model.comparison", "tests.model.machine")
+pytest.register_assert_rewrite(
+    *(f"tests.model.{name}" for name in ("comparison", "machine", "model", "referee", "rules"))
+)

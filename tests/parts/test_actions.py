@@ -36,6 +36,7 @@ def install(folder, text, mode=0o755):
         ("act", b"#!/bin/sh\n", 0o644, "not an executable"),
         ("act", b"#!/bin/sh\n", 0o775, "owner alone"),
         ("act", b"#!/bin/sh\r\necho\r\n", 0o755, "Windows line ends"),
+        ("act", b"\xef\xbb\xbf#!/bin/sh\necho\n", 0o755, "byte order mark"),
         ("act", b"#!/no/such/shell\n", 0o755, "interpreter"),
         ("act", b"echo\n", 0o755, "start with #!"),
     ],
@@ -64,12 +65,43 @@ def test_a_program_is_told_the_name_of_an_entity_that_is_no_gpu(tmp_path):
     assert failure.value.output == "pci:0000:c1:00.0,,\n"
 
 
-def test_a_program_that_overstays_is_killed_with_its_children(tmp_path, monkeypatch):
+def test_a_program_that_overstays_is_killed(tmp_path, monkeypatch):
     monkeypatch.setattr(program, "DEADLINE_S", 1)
-    install(tmp_path, f"#!/bin/sh\nsetsid sleep 600 &\necho $! > {tmp_path}/pid\nyes\n".encode())
+    install(tmp_path, b"#!/bin/sh\nyes\n")
+    with pytest.raises(ActionFailed, match="killed after 1 s"):
+        uvloop.run(program.run(tmp_path, "act", EVENT))
+
+
+def test_its_children_are_killed_with_it(tmp_path):
+    """It rings its runner's alarm itself, since a short deadline could come before it has any."""
+    install(tmp_path, f"#!/bin/sh\nsetsid sleep 600 &\necho $! > {tmp_path}/pid\nkill -ALRM $PPID\nyes\n".encode())
     with pytest.raises(ActionFailed, match="killed"):
         uvloop.run(program.run(tmp_path, "act", EVENT))
     until(lambda: not os.path.exists(f"/proc/{(tmp_path / 'pid').read_text().strip()}/fd/1"))
+
+
+def test_a_program_that_is_cancelled_as_it_starts_ends_with_its_children(tmp_path, monkeypatch):
+    install(tmp_path, f"#!/bin/sh\nsetsid sleep 600 &\necho $! > {tmp_path}/pid\nwait\n".encode())
+    (tmp_path / "pid").touch()
+
+    def child():
+        return (tmp_path / "pid").read_text().strip()
+
+    async def scene():
+        loop = asyncio.get_running_loop()
+        create_output = program.RunnerOutput
+
+        def stall_and_cancel():
+            loop.call_soon(lambda: (until(child), running.cancel()))  # As on a busy node, just after the fork.
+            return create_output()
+
+        monkeypatch.setattr(program, "RunnerOutput", stall_and_cancel)
+        running = asyncio.create_task(program.run(tmp_path, "act", EVENT))
+        with pytest.raises(asyncio.CancelledError):
+            await running
+
+    uvloop.run(scene())
+    until(lambda: not os.path.exists(f"/proc/{child()}/fd/1"), seconds=10)
 
 
 def test_a_program_has_only_its_own_environment_and_no_blocked_signal(tmp_path, monkeypatch):

@@ -1,13 +1,19 @@
 """The fields that NVML serves many to a call. The ids and packed words are nvml.h's."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from hostengine.core.fields import Missing
 from hostengine.core.records import LINKS, THERMAL_LIMITS, Link, ThermalLimits
+from hostengine.driver.bounds import Bounds
+from hostengine.driver.device import Device
+from hostengine.driver.rounds import Rounds
 from tests.parts.nvml_mock import INVALID, LINK_COUNT, NOT_SUPPORTED, UNKNOWN, MockLibrary, Status, read, reader_of
 
 ECC_MODE, CORRECTED, UNCORRECTED, MEMORY_TEMP, ENERGY = 1, 3, 4, 82, 83
 LINK_STATE, RX_ERRORS, EFFECTIVE_BER, SYMBOL_BER = 165, 208, 220, 222
+SENT, RECEIVED = 138, 139
 CLEAN = 0xFFF
 
 
@@ -166,3 +172,31 @@ def test_links_are_found_behind_one_that_is_not_supported(nvml, count):
 def test_no_links_differ_from_links_that_cannot_be_counted(nvml, count, links):
     nvml.fields[LINK_COUNT] = count
     assert read(LINKS.id) == [links]
+
+
+def test_the_errors_of_links_that_the_driver_lists_later_are_counted_once_it_is_asked_again(nvml):
+    nvml.links([1, 1])
+    nvml.fields[RX_ERRORS] = [0, 0, 5, 2]
+    device = Device("00000000:18:00.0")
+    rounds = Rounds(device, Bounds(device), {1206: 1e-6}, delay_s=0)
+    assert rounds.read().values == {1206: 0}
+    nvml.links([1, 1, 1, 1])
+    rounds.ask_again_at = 0
+    assert rounds.read().values == {1206: 7}
+
+
+def test_a_rate_is_timed_by_its_own_call_however_long_a_later_one_takes(nvml, monkeypatch):
+    clock = [100.0]
+    monkeypatch.setattr("hostengine.driver.reader.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    nvml.fields |= {SENT: 0, RECEIVED: 0, MEMORY_TEMP: 50}
+    reader = reader_of(449, 140)
+    reader.read()
+
+    def wait_for_the_lock(entries):
+        clock[0] += (MEMORY_TEMP, 0) in entries
+        return 0
+
+    nvml.spoil = wait_for_the_lock
+    clock[0] += 1
+    nvml.fields[SENT] = 8000
+    assert reader.read()[449] == 8

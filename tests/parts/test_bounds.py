@@ -1,6 +1,7 @@
 """No reading or rise beyond what the card can do is served, and every true one is."""
 
 import struct
+from math import nan
 from types import SimpleNamespace
 
 import pytest
@@ -47,6 +48,28 @@ def served(nvml, clock, field, source, totals, interval_s=1):
         values.append(reader.read().get(field))
         clock.now += interval_s
     return values
+
+
+def test_without_a_ceiling_a_converter_gives_what_the_field_does(monkeypatch, tmp_path):
+    MockLibrary(monkeypatch, tmp_path)
+    bounds = Bounds(Device("00000000:18:00.0"))
+    for field in (field for field in FIELDS.values() if field.is_numeric and field.ceiling != "time"):
+        convert = bounds.add_converter(field)
+        edges = [edge * field.divisor // field.multiplier for edge in (field.low, field.high)]
+        for raw in (*(edge + step for edge in edges for step in (-1, 0, 1)), 42, 42.5, nan, Missing.FAILED):
+            assert repr(convert(raw, 0)) == repr(field.convert(raw)), field.name
+
+
+def test_a_ceiling_that_changes_counts_after_a_refresh(nvml):
+    device = Device("00000000:18:00.0")
+    bounds = Bounds(device)
+    reader = Reader(device, bounds=bounds)
+    nvml.give("nvmlDeviceGetPowerUsage", 1_500_000)
+    reader.select([FIELDS[155]])
+    assert reader.read() == {155: DROPPED}
+    nvml.give("nvmlDeviceGetPowerManagementLimitConstraints", 200_000, 1_000_000)
+    bounds.refresh_ceilings()
+    assert reader.read() == {155: 1500}
 
 
 def test_every_ceiling_in_the_table_exists():

@@ -180,7 +180,7 @@ def test_events_come_in_pages_that_the_client_follows_across_a_gap_up_to_the_las
         link = listen(("127.0.0.1", 0), "")
         url = f"http://127.0.0.1:{link.getsockname()[1]}"
         server = serve(create_app(Services(engine, Mock()), "token"), link, [])
-        async with httpx.AsyncClient(base_url=url, trust_env=False) as http:
+        async with httpx.AsyncClient(base_url=url, timeout=30, trust_env=False) as http:
             first = await http.get("/v1/events")
             last = await http.get("/v1/events", params={"since": safe[-3], "limit": 2})
         whole = await asyncio.to_thread(Client(url, token="token").events)

@@ -168,10 +168,10 @@ def test_a_folder_that_goes_is_a_failed_part_and_its_checks_stay(run, folder):
 
     async def scenario(engine):
         await until(engine, lambda: latest(engine, "one") == 2)
-        (folder / "one").unlink()
-        folder.rmdir()
+        gone = folder.rename(f"{folder}-gone")  # At once, or a scan could find it empty.
         await until(engine, lambda: "collector/checks" in engine.node.parts.failures)
         assert engine.node.present == [Entity("check", "one")]
+        gone.rename(folder)
 
     run(scenario)
 

@@ -166,3 +166,29 @@ def test_an_engine_whose_core_cannot_step_ends_and_does_not_go_on_looking_well(r
     with pytest.raises(ExceptionGroup) as caught:
         run(scenario)
     assert caught.group_contains(AttributeError)
+
+
+def test_a_poll_of_sysfs_that_stalls_is_reported(run, monkeypatch):
+    monkeypatch.setattr(reader_thread, "STALL_S", 1)
+    released = threading.Event()
+    poll = Sysfs.poll
+
+    async def scenario(engine):
+        monkeypatch.setattr(Sysfs, "poll", lambda *given: released.wait() and poll(*given))
+        await until(engine, lambda: "collector/nvml" in engine.node.parts.failures)
+        released.set()
+
+    run(scenario)
+
+
+def test_a_failed_read_of_the_kernel_log_is_tried_again_though_the_log_is_quiet(run, monkeypatch):
+    monkeypatch.setattr("hostengine.core.parts.RECOVERY_S", 1)
+
+    async def scenario(engine):
+        with monkeypatch.context() as patch:
+            patch.setattr(engine.kernel_log, "poll", lambda: 1 / 0)
+            engine.read_kernel_log()
+        assert list(engine.node.parts.failures) == ["collector/kernel_log"]
+        await until(engine, lambda: not engine.node.parts.failures)
+
+    run(scenario)

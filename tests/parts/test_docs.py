@@ -5,6 +5,9 @@ import sys
 
 import pytest
 
+from dcgmi_py.exits import Exit, exit_for
+from hostengine.api.errors import INTERNAL, UNKNOWN_ROUTE, response_to
+from hostengine.core.errors import Code, Refusal
 from tests.harness import PROJECT, run
 from tools.reference import FOLDER, client
 
@@ -42,6 +45,24 @@ def test_the_reference_has_each_metric_of_a_real_scrape_with_its_type():
     rows = [f"| `{name}` |" if name.startswith("DCGM_EXP_") else f"| `{name}` | {kind} |" for name, kind in scraped]
     assert rows
     assert [row for row in rows if row not in (FOLDER / "metrics.md").read_text()] == []
+
+
+def test_each_error_code_is_documented_with_its_status_and_exit_code():
+    statuses = {code: response_to(Refusal(code, "")).status for code in Code}
+    statuses |= {UNKNOWN_ROUTE: 404, INTERNAL: 500}
+    rows = re.findall(r"^\| `(\w+)` \| (\d+) \| .+ \| .+ \| (\d+)", (PROJECT / "docs/errors.md").read_text(), re.M)
+    assert sorted(rows) == sorted((code, str(status), str(exit_for(code))) for code, status in statuses.items())
+
+
+def test_each_exit_code_is_documented():
+    documented = re.findall(r"^\| (\d+) \|", (PROJECT / "docs/errors.md").read_text(), re.M)
+    assert {code for name, code in vars(Exit).items() if name.isupper()} <= set(map(int, documented))
+
+
+def test_the_index_lists_each_page():
+    index = PROJECT / "docs/README.md"
+    listed = {index.parent / path for path in re.findall(r"\]\(([\w./-]+)", index.read_text())}
+    assert set(index.parent.rglob("*.md")) - listed == {index}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(PROJECT)))

@@ -7,7 +7,8 @@ import pytest
 
 from hostengine.core.host import Host
 from hostengine.hotplug.sysfs import Sysfs
-from hostengine.sim.machine import Machine, SimulationError
+from hostengine.sim import SimulationError
+from hostengine.sim.machine import Machine
 from tests.harness import PROJECT, can_unshare, run
 
 FIRST, SECOND = "00000000:18:00.0", "00000000:1F:00.0"

@@ -70,6 +70,7 @@ def ask(tmp_path, monkeypatch):
             await reader.readuntil(b"\r\n\r\n")
             status, body = answer
             writer.write(f"HTTP/1.1 {status} X\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+            await writer.drain()
             writer.close()
 
         scheduler = Kubernetes("n1", tmp_path, KubernetesSettings())
@@ -86,6 +87,8 @@ def ask(tmp_path, monkeypatch):
         ((502, f"<pre>Authorization: Bearer {TOKEN}</pre>"), "502: it is failing"),
         ((403, json.dumps({"kind": "Status", "message": f"not {TOKEN}"})), r"403.*\(not \.\.\.\)"),
         ((200, "<html>"), "not JSON"),
+        ((200, "[" * 10_000), "not JSON"),
+        ((500, "[" * 10_000), "500: it is failing"),
         ((200, "[]"), "not as expected"),
         ((200, "{}"), "not as expected"),
     ],
@@ -95,6 +98,14 @@ def test_a_bad_answer_is_an_error_without_the_token(ask, answer, text, call):
     with pytest.raises(SchedulerError, match=text) as caught:
         ask(answer, *call)
     assert TOKEN not in str(caught.value)
+
+
+def test_an_answer_has_a_limit(ask, monkeypatch):
+    monkeypatch.setattr(client, "ANSWER_BYTES", 2**20)
+    with pytest.raises(SchedulerError, match="not as expected"):
+        ask((200, "{}".ljust(2**20)), "state")
+    with pytest.raises(SchedulerError, match="over 1 MiB"):
+        ask((200, "{}".ljust(2**20 + 1)), "state")
 
 
 @pytest.mark.parametrize(

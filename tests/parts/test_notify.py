@@ -183,10 +183,20 @@ def test_a_webhook_says_what_to_use_instead(network, url):
     assert "s3cret" not in str(refusal.value)
 
 
-def test_a_sender_that_hangs_is_killed_and_never_has_the_url_in_its_command_line(monkeypatch, tmp_path):
-    monkeypatch.setattr(notify, "COMMAND", ["sh", "-c", f'echo $$ "$@" > {tmp_path}/child; exec sleep 600', "sh"])
+def test_a_sender_that_hangs_is_killed_and_never_has_the_url_in_its_command_line(monkeypatch):
+    started = []
+    start = asyncio.create_subprocess_exec
+
+    async def start_and_note(*words, **options):
+        child = await start(*words, **options)
+        started.append((words, child.pid))
+        return child
+
+    monkeypatch.setattr(asyncio, "create_subprocess_exec", start_and_note)
+    monkeypatch.setattr(notify, "COMMAND", ["sleep", "600"])
     monkeypatch.setattr(notify, "DEADLINE_S", 1)
     with pytest.raises(ActionFailed, match="mail: no answer in 1 s"):
         asyncio.run(notify.send(MAIL, MESSAGE))
-    (pid,) = (tmp_path / "child").read_text().split()
-    assert not Path("/proc", pid).exists()
+    [(words, pid)] = started
+    assert words == ("sleep", "600")
+    assert not Path(f"/proc/{pid}").exists()

@@ -2,8 +2,13 @@
 
 import ctypes
 import struct
+import threading
+import time
 from collections import Counter
 from contextlib import nullcontext
+from functools import partial
+from math import inf
+from unittest.mock import patch
 
 import pynvml
 import pytest
@@ -12,7 +17,8 @@ from hostengine.core.fields import FIELDS, PUBLIC_FIELDS, Kind, Missing, find_fi
 from hostengine.core.messages import Lost, Readings
 from hostengine.core.records import LINKS, Link
 from hostengine.driver.batch import read_batch
-from hostengine.driver.device import Device, GpuLost
+from hostengine.driver.device import Device, GpuLost, attempt
+from hostengine.driver.prepared import STAND_INS, prepare
 from hostengine.driver.reader import Reader
 from hostengine.driver.sampler import Sampler
 from hostengine.sim.machine import Machine
@@ -55,9 +61,10 @@ def sample(nvml, monkeypatch):
     monkeypatch.setattr("hostengine.driver.sampler.listen_for_xids", lambda device, send: None)
     samplers = []
 
-    def start(intervals):
+    def start(intervals, **options):
         messages = []
-        samplers.append(Sampler(H100, intervals, lambda message, can_wait=False: messages.append(message), nullcontext))
+        send = lambda message, can_wait=False: messages.append(message)  # noqa: E731
+        samplers.append(Sampler(H100, intervals, send, nullcontext, **options))
         samplers[-1].start()
         return samplers[-1], messages
 
@@ -77,8 +84,13 @@ def reader_for(bus_id, fields):
 
 
 def read_all(bus_id):
+    """The clock stands still in a read, since a pause between a counter and its time would bend the rate."""
     reader, values = reader_for(bus_id, READABLE), {}
-    until(lambda: values.update(reader.read()) or len(values), len(READABLE))
+    start = time.monotonic()
+    for now in (start, start + 1):
+        with patch("time.monotonic", lambda now=now: now):
+            values |= reader.read()
+    assert len(values) == len(READABLE)
     return values
 
 
@@ -100,6 +112,33 @@ def test_units_and_gaps(nvml):
     assert 0.05 < h100[1001] < 1
     assert 10_000 < h100[449] < 200_000
     assert {rtx[field] for field in (53, 140, 310, 395, 449, 1001)} == {Missing.NOT_SUPPORTED}
+
+
+def test_a_prepared_call_gives_what_pynvmls_wrapper_gives(nvml):
+    handle = pynvml.nvmlDeviceGetHandleByPciBusId(H100)
+    for name in STAND_INS:
+        wrapper = getattr(pynvml, name)
+        inputs = [0] * (wrapper.__code__.co_argcount - 1)
+        call = prepare(name, *inputs)
+        for status in (0, pynvml.NVML_ERROR_NO_PERMISSION, 0):
+            seen = []
+            nvml.answers[name] = partial(numbered_outputs, status, seen)
+            assert plain(attempt(call, handle)) == plain(attempt(wrapper, handle, *inputs)), name
+            assert seen[0] == seen[1], name
+
+
+def numbered_outputs(status, seen, handle, *arguments):
+    """Fills each output with bytes of its own, and notes each input's value and each output's size."""
+    seen.append([ctypes.sizeof(a._obj) if hasattr(a, "_obj") else getattr(a, "value", a) for a in arguments])
+    for position, argument in enumerate(arguments):
+        if hasattr(argument, "_obj"):
+            size = ctypes.sizeof(argument._obj)
+            ctypes.memmove(argument, bytes(range(0x80 + position, 0x80 + position + size)), size)
+    return status
+
+
+def plain(answer):
+    return {name: getattr(answer, name) for name, _ in answer._fields_} if hasattr(answer, "_fields_") else answer
 
 
 def test_fields_share_their_calls(nvml):
@@ -171,12 +210,59 @@ def test_a_gpu_on_which_everything_fails_is_lost(nvml, sample):
 
 
 def test_an_unsupported_field_is_asked_for_again_after_a_while(nvml, sample, monkeypatch):
-    monkeypatch.setattr("hostengine.driver.sampler.ASK_AGAIN_S", 0.1)
+    monkeypatch.setattr("hostengine.driver.rounds.ASK_AGAIN_S", 0.1)
     nvml.answers["nvmlDeviceGetPowerUsage"] = lambda *arguments: pynvml.NVML_ERROR_NOT_SUPPORTED
     _, messages = sample({POWER: 0.01})
     assert until(lambda: readings(messages))[0] == {POWER: Missing.NOT_SUPPORTED}
     nvml.answers.clear()
     until(lambda: isinstance(readings(messages)[-1].get(POWER), float))
+
+
+def test_asking_again_leaves_the_other_fields_to_their_interval(nvml, sample, monkeypatch):
+    monkeypatch.setattr("hostengine.driver.rounds.ASK_AGAIN_S", 0.1)
+    _, messages = sample({191: 10**9, POWER: 10**9})
+    until(lambda: len(readings(messages)) > 1)
+    assert readings(messages)[1] == {191: Missing.NOT_SUPPORTED}
+    assert nvml.calls["nvmlDeviceGetFanSpeed"] > 1
+    assert nvml.calls["nvmlDeviceGetPowerUsage"] == 1
+
+
+def threads_that_read(nvml):
+    """Gives the set of the names of those that read the temperature from now on."""
+    names = set()
+
+    def temperature(*arguments):
+        names.add(threading.current_thread().name)
+        return nvml.library.nvmlDeviceGetTemperature(*arguments)
+
+    nvml.answers["nvmlDeviceGetTemperature"] = temperature
+    return names
+
+
+@pytest.mark.parametrize(
+    ("call", "thread"), [(Sampler.read_if_due, "MainThread"), (Sampler.wake_if_late, H100)], ids=["shared", "late"]
+)
+def test_a_whole_second_is_read_by_the_shared_thread_or_else_by_the_gpus_own(nvml, sample, call, thread):
+    sampler, messages = sample({TEMP: 1}, has_shared_thread=True)
+    until(lambda: readings(messages))
+    names = threads_that_read(nvml)
+    until(lambda: call(sampler, time.monotonic()) or thread in names)
+
+
+def test_the_shared_thread_leaves_other_intervals_alone(nvml, sample):
+    names = threads_that_read(nvml)
+    sampler, messages = sample({TEMP: 0.05}, has_shared_thread=True)
+    until(lambda: sampler.read_if_due(inf) or len(readings(messages)) > 3)
+    assert names == {H100}
+
+
+def test_a_loss_that_the_shared_thread_finds_is_reported_once_and_ends_the_gpus_own(nvml, sample):
+    sampler, messages = sample({TEMP: 1}, has_shared_thread=True)
+    until(lambda: readings(messages))
+    nvml.answers["*"] = lambda *arguments: pynvml.NVML_ERROR_GPU_IS_LOST
+    until(lambda: sampler.read_if_due(time.monotonic()) or not sampler.is_alive())
+    sampler.read_if_due(inf)
+    assert [type(message) for message in messages].count(Lost) == 1
 
 
 def test_sources_that_are_decoded(nvml):

@@ -227,4 +227,4 @@ def test_a_file_that_is_no_report_is_refused_with_the_cause(tmp_path, capsys, ca
 def test_what_is_no_file_or_too_large_is_refused(tmp_path, capsys):
     assert "Is a directory" in refusal(capsys, tmp_path)
     assert "neither a file nor one of the presets h100," in refusal(capsys, "h1000")
-    assert f"limit of {MAX_BYTES // 1024} KiB" in refusal(capsys, "/dev/zero")
+    assert f"limit of {MAX_BYTES // 2**20} MiB" in refusal(capsys, "/dev/zero")

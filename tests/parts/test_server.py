@@ -1,17 +1,21 @@
 """The bounds on slow clients, with their limits turned down."""
 
 import asyncio
+import errno
+import json
+import re
 import resource
 import socket
 import ssl
 from functools import partial
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 import trustme
 import uvloop
 
-from hostengine.api import connection, listener, server, sse
+from hostengine.api import connection, document, listener, parser, responses, routing, server
+from hostengine.api.app import create_app
 from hostengine.services import Caller, Connection, TokenCheck, WireProtocol
 
 REQUEST = b"GET / HTTP/1.1\r\nHost: test\r\n\r\n"
@@ -24,11 +28,11 @@ async def app(scope, receive, send):
     await send({"type": "http.response.body", "body": b"x" * (2**25 if scope["path"] == "/large" else 1)})
 
 
-def with_server(scenario, app=app, tls=None):
+def with_server(scenario, app=app, tls=None, shortcut=None):
     async def main():
         link = socket.create_server(("127.0.0.1", 0))
         address = link.getsockname()
-        running = server.serve(app, link, [], tls)
+        running = server.serve(app, link, [], tls, shortcut=shortcut)
         try:
             return await asyncio.wait_for(scenario(partial(asyncio.open_connection, *address)), 20)
         finally:
@@ -110,6 +114,22 @@ def test_idle_connections_make_way_for_a_new_one(monkeypatch):
     assert with_server(scenario) == (b"HTTP/1.1 200 OK\r\n", b"")
 
 
+def test_connections_that_send_nothing_go_before_a_scrapers_older_one(monkeypatch):
+    monkeypatch.setattr(listener, "CONNECTIONS", 4)
+    monkeypatch.setattr(connection, "PATIENCE_S", 60)
+
+    async def scenario(connect):
+        reader, writer = await connect()
+        writer.write(REQUEST)
+        await reader.readuntil(b"\r\n0\r\n\r\n")
+        silent = [await connect() for _ in range(8)]
+        assert await remainder(silent[3][0]) == b""
+        writer.write(REQUEST)
+        return await reader.readline()
+
+    assert with_server(scenario) == b"HTTP/1.1 200 OK\r\n"
+
+
 def test_a_large_head_that_arrives_at_once_is_refused():
     async def scenario(connect):
         reader, writer = await connect()
@@ -146,7 +166,7 @@ def test_a_stream_that_never_rests_ends_with_its_connection(queued):
 
     async def streaming(scope, receive, send):
         scope[connection.CONNECTION].hold(Mock(is_open=True))
-        await sse.PiecewiseResponse(pieces())(scope, receive, send)
+        await responses.PiecewiseResponse(pieces())(scope, receive, send)
         ended.set()
 
     async def scenario(connect):
@@ -157,6 +177,76 @@ def test_a_stream_that_never_rests_ends_with_its_connection(queued):
         return await ended.wait()
 
     assert with_server(scenario, streaming)
+
+
+def answer_at_once(scope):
+    if scope["path"] == "/broken":
+        raise KeyError
+    return None if scope["path"] == "/app" else (200, [(b"content-length", b"1")], b"q")
+
+
+def test_a_shortcut_answers_only_in_turn_and_a_head_gets_no_body():
+    async def scenario(connect):
+        reader, writer = await connect()
+        writer.write(REQUEST.replace(b"GET", b"HEAD"))
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(REQUEST.replace(b"/", b"/app", 1) + REQUEST * 2)
+        writer.write_eof()
+        return await remainder(reader)
+
+    received = with_server(scenario, shortcut=answer_at_once)
+    assert received.startswith(b"HTTP/1.1 200")
+    assert re.findall(rb"\r\n([xq])", received) == [b"x", b"x", b"q"]
+
+
+def test_a_failure_gets_a_500_and_is_logged(caplog):
+    async def failing(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": [(b"name", b"a\r\nother: b")]})
+
+    async def scenario(connect):
+        statuses = []
+        for path in (b"/broken", b"/app"):
+            reader, writer = await connect()
+            writer.write(REQUEST.replace(b"/", path, 1))
+            statuses.append((await remainder(reader)).split()[1])
+        return statuses
+
+    assert with_server(scenario, failing, shortcut=answer_at_once) == [b"500", b"500"]
+    assert [record.exc_info[0] for record in caplog.records] == [KeyError, ValueError]
+
+
+def test_an_unused_connection_is_closed_and_one_that_awaits_its_answer_is_not(monkeypatch):
+    monkeypatch.setattr(connection, "KEEP_ALIVE_S", 0.05)
+    monkeypatch.setattr(connection, "PATIENCE_S", 60)
+    finish = asyncio.Event()
+
+    async def slow(scope, receive, send):
+        if scope["path"] == "/slow":
+            await finish.wait()
+        await app(scope, receive, send)
+
+    async def scenario(connect):
+        waiting, writer = await connect()
+        writer.write(REQUEST + REQUEST.replace(b"/", b"/slow", 1))
+        await waiting.readuntil(b"0\r\n\r\n")
+        unused, other_writer = await connect()
+        other_writer.write(REQUEST)
+        await remainder(unused)
+        finish.set()
+        return await remainder(waiting)
+
+    assert b"200 OK" in with_server(scenario, slow)
+
+
+def test_a_body_is_asked_for_and_may_be_larger_than_what_is_held():
+    async def scenario(connect):
+        reader, writer = await connect()
+        writer.write(b"POST / HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: %d\r\n\r\n" % 2**22)
+        asked = await reader.readuntil(b"\r\n\r\n")
+        writer.write(bytes(2**22))
+        return asked, await reader.readline()
+
+    assert with_server(scenario) == (b"HTTP/1.1 100 Continue\r\n\r\n", b"HTTP/1.1 200 OK\r\n")
 
 
 def test_the_cap_on_connections_follows_the_limit_on_descriptors(monkeypatch):
@@ -209,3 +299,90 @@ def test_busy_connections_keep_no_one_out_and_push_out_neither_the_holder_nor_an
 
     answered = with_server(scenario, slow)
     assert (answered[0], answered[1], answered[-1], sum(answered)) == (True, True, True, 6)
+
+
+def test_requests_mean_the_same_wherever_they_are_split():
+    sent = (
+        b"POST /a HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n2;x=y\r\non\r\n1\r\ne\r\n0\r\nLate: x\r\n\r\n"
+        b"POST /b HTTP/1.1\r\nConnection: Upgrade\r\nEmpty:\r\nUpgrade: h2c\r\nContent-Length: 3\r\n\r\ntwo"
+        b"\r\nGET /c HTTP/1.0\r\n\r\n"
+    )
+
+    def read(*pieces):
+        reader = Mock()
+        reading = parser.RequestParser(reader)
+        for piece in pieces:
+            reading.feed(piece)
+        heads = [call.args[0] for call in reader.on_request.call_args_list]
+        return heads, b"".join(call.args[0] for call in reader.on_body.call_args_list), reader.on_request_end.call_count
+
+    heads, bodies, ends = read(sent)
+    assert ([head.scope["path"] for head in heads], bodies, ends) == (["/a", "/b", "/c"], b"onetwo", 3)
+    for offset in range(1, len(sent)):
+        assert read(sent[:offset], sent[offset:]) == (heads, bodies, ends)
+
+
+def test_a_client_of_http_1_0_gets_neither_chunks_nor_a_100():
+    async def scenario(connect):
+        reader, writer = await connect()
+        writer.write(b"POST / HTTP/1.0\r\nExpect: 100-continue\r\nContent-Length: 1\r\n\r\n!")
+        return await remainder(reader)
+
+    assert with_server(scenario) == b"HTTP/1.1 200 OK\r\nconnection: close\r\n\r\nx"
+
+
+def test_a_large_request_may_follow_an_answer_whose_task_has_yet_to_end():
+    finish = asyncio.Event()
+
+    async def lingering(scope, receive, send):
+        await app(scope, receive, send)
+        await finish.wait()
+
+    async def scenario(connect):
+        reader, writer = await connect()
+        writer.write(REQUEST)
+        await reader.readuntil(b"0\r\n\r\n")
+        writer.write(b"POST / HTTP/1.1\r\nConnection: close\r\nContent-Length: 70000\r\n\r\n" + bytes(70_000))
+        other_reader, other_writer = await connect()  # By its answer, the server has read the first connection too.
+        other_writer.write(REQUEST)
+        await other_reader.readuntil(b"0\r\n\r\n")
+        finish.set()
+        return await remainder(reader)
+
+    assert with_server(scenario, lingering).startswith(b"HTTP/1.1 200")
+
+
+def test_routes_that_cannot_be_loaded_give_the_usual_error_and_are_tried_again(monkeypatch):
+    async def scenario(connect):
+        answers = []
+        for _ in range(2):
+            reader, writer = await connect()
+            writer.write(b"GET /v1/nothing HTTP/1.0\r\n\r\n")
+            answers.append(json.loads((await remainder(reader)).partition(b"\r\n\r\n")[2])["code"])
+            monkeypatch.undo()
+        return answers
+
+    monkeypatch.setattr(routing, "import_module", Mock(side_effect=OSError(errno.EMFILE, "Too many open files")))
+    assert with_server(scenario, create_app(AsyncMock(), "token")) == ["internal", "unknown_route"]
+
+
+def test_a_writer_of_the_openapi_document_that_fails_is_not_started_for_each_request(monkeypatch, tmp_path, caplog):
+    starts = tmp_path / "starts"
+    monkeypatch.setattr(document, "WRITER", ("sh", "-c", f"echo >> {starts}; [ $(wc -l < {starts}) = 2 ] && echo {{}}"))
+    clock = Mock(monotonic=Mock(return_value=0))
+    monkeypatch.setattr(document, "time", clock)
+
+    async def scenario(connect):
+        async def status():
+            reader, writer = await connect()
+            writer.write(b"GET /openapi.json HTTP/1.0\r\n\r\n")
+            return int((await remainder(reader)).split()[1])
+
+        statuses = [*await asyncio.gather(status(), status()), await status()]
+        for _ in range(2):
+            clock.monotonic.return_value += 3600
+            statuses.append(await status())
+        return statuses
+
+    assert with_server(scenario, create_app(AsyncMock(), "token")) == [500, 500, 500, 200, 200]
+    assert (starts.read_text(), len(caplog.records)) == ("\n\n", 1)

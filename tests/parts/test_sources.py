@@ -5,9 +5,9 @@ import struct
 import pytest
 
 from hostengine.core.fields import Missing
-from hostengine.core.records import CC_READY, LICENSED, PROCESSES
+from hostengine.core.records import CC_READY, LICENSED, LINKS, PROCESSES, NvmlProcess
 from hostengine.driver import persistence
-from tests.parts.nvml_mock import NOT_SUPPORTED, UNKNOWN, MockLibrary, Status, read
+from tests.parts.nvml_mock import NOT_SUPPORTED, UNKNOWN, MockLibrary, Status, read, reader_of
 
 GIB = 2**30
 SHARED = 8004
@@ -90,6 +90,48 @@ def test_processes_on_old_drivers(nvml, version, layouts):
     nvml.version(version)
     nvml.functions |= {f"nvmlDeviceGetComputeRunningProcesses_v{n}": listing(each) for n, each in layouts.items()}
     assert [(process.pid, process.memory_bytes) for process in read(PROCESSES.id)[0]] == [(10, GIB), (11, GIB)]
+
+
+def test_a_list_of_processes_takes_one_call_unless_it_has_outgrown_the_last(nvml):
+    def answer(handle, count, entries):
+        room = count._obj.value
+        count._obj.value = len(pids)
+        if room < len(pids):
+            return 7
+        for position, pid in enumerate(pids):
+            struct.pack_into("IQII", entries, 24 * position, pid, 2**64 - 1, 2**32 - 1, 2**32 - 1)
+        return 0
+
+    nvml.functions["nvmlDeviceGetComputeRunningProcesses_v3"] = answer
+    reader = reader_of(PROCESSES.id)
+    for length, calls in ((2, 1), (100, 2), (100, 1), (1, 1), (0, 1)):
+        pids = range(1000 * length, 1001 * length)
+        nvml.calls.clear()
+        assert reader.read()[PROCESSES.id] == tuple(NvmlProcess(pid, None, None, None) for pid in pids)
+        assert nvml.calls["nvmlDeviceGetComputeRunningProcesses_v3"] == calls
+
+
+def test_links_read_again_are_as_links_read_afresh_and_far_ends_are_asked_for_once(nvml):
+    nvml.give("nvmlDeviceGetNvLinkRemoteDeviceType", 2)
+    states = []
+    nvml.links(states)
+    reader = reader_of(LINKS.id)
+    for changed in ([1, 1, 1], [1, 0, 1], [1, 1, 1], [1, Status(UNKNOWN), 1], [1, 1], [1, 1, 1], [0, 0], [], [1, 1]):
+        states[:] = changed
+        nvml.links(states)
+        afresh = read(LINKS.id)
+        assert [reader.read()[LINKS.id]] == afresh
+        nvml.calls.clear()
+        assert [reader.read()[LINKS.id]] == afresh
+        assert not nvml.calls["nvmlDeviceGetNvLinkRemoteDeviceType"]
+
+
+def test_an_entry_that_the_driver_stops_filling_does_not_keep_its_value(nvml):
+    reader = reader_of(140)
+    nvml.fields[82] = 48
+    assert reader.read() == {140: 48}
+    nvml.fields[82] = None
+    assert reader.read() == {140: Missing.FAILED}
 
 
 def test_driver_535_tells_of_a_failed_fabric_by_its_older_call(nvml):

@@ -4,18 +4,31 @@ import asyncio
 import re
 import socket
 from hashlib import sha256
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import pytest
-import uvicorn
 import uvloop
-from uvicorn.server import ServerState
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from hostengine.api.connection import HEAD_BYTES, HttpConnection
+from hostengine.api.connection import HttpConnection, Served
+from hostengine.api.parser import HEAD_BYTES
 
 OFFER = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
 LOOKALIKE = b"a\r\nUpgrade: h2c\r\n\r\nGET /inner HTTP/1.1\r\n\r\n"
 LAST = b"GET /last HTTP/1.1\r\nConnection: close\r\n\r\n"
+GET = b"GET /a HTTP/1.1\r\n\r\n"
+PIECES = [
+    GET,
+    GET,
+    GET * 2,
+    GET + GET[:5],
+    GET[:5],
+    GET[5:],
+    GET[5:] + GET[:5],
+    b"GET /b HTTP/1.1\r\nA: b\r\n\r\n",
+    LAST,
+]
 
 
 def post(body, headers=b""):
@@ -44,14 +57,14 @@ async def echo(scope, receive, send):
     await send({"type": "http.response.body", "body": answer})
 
 
-CONFIG = uvicorn.Config(echo, interface="asgi3", ws="none", lifespan="off", log_config=None, proxy_headers=False)
+ECHO = Served(echo)
 ENDED = summary(b"", b"/last?")
 
 
-async def answers(data, cuts):
+async def answers(data, cuts, served=ECHO):
     """What the app saw of each request, and the status of each that it did not see."""
     ours, theirs = socket.socketpair()
-    connection = HttpConnection(ours, ("", 0), id, id, None, config=CONFIG, server_state=ServerState(), app_state={})
+    connection = HttpConnection(served, ours, ("", 0), id, id)
     await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, ours)
     reader, writer = await asyncio.open_unix_connection(sock=theirs)
     for start, end in pairwise([0, *cuts, len(data)]):
@@ -95,6 +108,25 @@ def test_every_split_gives_the_same_answers(data, expected):
             assert await answers(data, [cut]) == expected, data[:cut]
 
     uvloop.run(scenario())
+
+
+@settings(deadline=None)
+@given(st.lists(st.sampled_from(PIECES), max_size=8))
+def test_a_request_that_is_not_parsed_again_gets_the_same_answer(pieces):
+    def shortcut(scope):
+        text = b"<%s %d>" % (scope["raw_path"], len(scope["headers"]))
+        return 200, [(b"content-length", b"%d" % len(text))], text
+
+    async def app(scope, receive, send):
+        status, headers, body = shortcut(scope)
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+
+    data = b"".join(pieces) + b"\r\n\r\n" + LAST
+    cuts = list(accumulate(map(len, pieces)))
+    assert uvloop.run(answers(data, cuts, Served(app, shortcut=shortcut))) == uvloop.run(
+        answers(data, cuts, Served(app))
+    )
 
 
 def test_a_large_body_does_not_count_against_the_request_after_it():

@@ -2,9 +2,11 @@ import asyncio
 import os
 import resource
 import sqlite3
+import threading
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -14,11 +16,13 @@ from hostengine.core.definitions import Definitions, FieldGroup, Group, Watch
 from hostengine.core.errors import Refusal
 from hostengine.core.node import Node
 from hostengine.core.notices import Notice
+from hostengine.engine import poll_thread, state_writer
 from hostengine.engine.journal import Journal
 from hostengine.engine.state_writer import StateWriter, restore
 from hostengine.store import StoreError
 from hostengine.store.database import Database
 from hostengine.store.folder import Folder
+from tests.harness import until
 
 FILES = ("state.db", "state.copy.db")
 DEFINITIONS = Definitions(
@@ -175,6 +179,55 @@ def test_events_that_a_full_disk_refused_keep_their_numbers(database, tmp_path):
 def test_a_save_that_changes_no_row_still_shows_a_full_disk(database):
     with pytest.raises(StoreError), full_disk():
         database.save(replace(DEFINITIONS), journal_of(200).since(0))
+
+
+@pytest.mark.parametrize("call", ["save", "was_touched"])
+def test_a_disk_that_hangs_is_reported_until_it_answers(database, monkeypatch, call):
+    monkeypatch.setattr(state_writer, "CHECK_S", 0.01)
+    monkeypatch.setattr(state_writer, "STALL_S", 0.5)
+    answers = threading.Event()
+
+    def hang(*_):
+        answers.wait(60)
+
+    async def scene():
+        node = Node(DEFINITIONS)
+        writer = StateWriter(database, node, journal_of(200), lambda: None)
+        assert writer.trouble is None
+        monkeypatch.setattr(Database, call, hang if call == "save" else property(hang))
+        running = asyncio.create_task(writer.run())
+        if call == "save":
+            writer.notify()
+        assert "does not answer" in await asyncio.to_thread(until, lambda: writer.trouble)
+        answers.set()
+        await asyncio.to_thread(until, lambda: writer.trouble, None)
+        running.cancel()
+
+    asyncio.run(scene())
+
+
+def test_an_engine_that_has_stood_still_blames_its_disk_only_once_it_has_caught_up(database, monkeypatch):
+    is_over = threading.Event()
+    clock = Mock(monotonic=Mock(return_value=0), sleep=lambda seconds: is_over.wait(60))  # No poll returns.
+    monkeypatch.setattr(state_writer, "time", clock)
+    monkeypatch.setattr(poll_thread, "time", clock)
+
+    async def scene():
+        node = Node(DEFINITIONS)
+        node.step(0)
+        writer = StateWriter(database, node, journal_of(200), lambda: None)
+        running = asyncio.create_task(writer.run())
+        await asyncio.sleep(0)
+        clock.monotonic.return_value = 60
+        assert writer.trouble is None
+        for now in range(60, 70):
+            clock.monotonic.return_value = now
+            node.step(now)
+        assert "does not answer" in writer.trouble
+        running.cancel()
+
+    asyncio.run(scene())
+    is_over.set()
 
 
 def test_a_refused_change_is_not_kept_and_an_amendment_is(database, tmp_path):

@@ -6,7 +6,8 @@ import os
 import pytest
 
 from hostengine.hotplug.write import write
-from hostengine.sim.machine import Machine, SimulationError
+from hostengine.sim import SimulationError
+from hostengine.sim.machine import Machine
 
 
 @pytest.fixture

@@ -107,7 +107,7 @@ def test_a_section_that_is_given_again_takes_no_password_away(save, again):
 
 def test_aliases_of_aliases_are_not_spelt_out(save):
     levels = ", ".join(f"&a{n + 1} [*a{n}, *a{n}]" for n in range(60))
-    with pytest.raises(ExportError, match="single value"):
+    with pytest.raises(ExportError, match="over the limit of 100,000 values"):
         web.load(save(f"basic_auth_users: {{a: [&a0 x, {levels}]}}"))
 
 

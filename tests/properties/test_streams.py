@@ -1,13 +1,13 @@
 """Messages from the driver process, and server-sent events."""
 
 import socket
-from http.client import HTTPConnection
 
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from dcgmi_py import Client, ClientError, Refused, Unreachable
+from dcgmi_py.transport import Transport
 from hostengine.api import sse
 from hostengine.core.messages import Heartbeat, Lost, Readings, frame, unframe
 from tests.properties.inputs import chunks, near, pieces
@@ -23,7 +23,7 @@ def hear(monkeypatch):
     def events_and_end(parts, timeout_s=15):
         """What the client makes of an answer in these chunks."""
         ours, theirs = socket.socketpair()
-        monkeypatch.setattr(HTTPConnection, "connect", lambda connection: setattr(connection, "sock", theirs))
+        monkeypatch.setattr(Transport, "_connect", lambda _, connection: setattr(connection, "sock", theirs))
         body = b"".join(b"%x\r\n%s\r\n" % (len(part), part) for part in parts if part)
         with ours, theirs:
             ours.sendall(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n%s0\r\n\r\n" % body)

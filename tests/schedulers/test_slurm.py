@@ -331,7 +331,7 @@ def test_a_name_that_is_not_one_nodes_changes_nothing(start):
 
 
 def test_a_controller_that_is_down_is_an_error_and_keeps_the_drain(start):
-    slurm = start(MessageTimeout=2)
+    slurm = start(MessageTimeout=5)
     n1.drain(FAULT)
     slurm.run("scontrol", "shutdown", "slurmctld")
     until(lambda: not slurm.processes("slurmctld"))

@@ -186,7 +186,8 @@ def test_the_check_does_not_resume_a_node_that_a_repair_holds(site, tmp_path):
 
 
 def test_no_job_starts_on_a_node_whose_drain_was_lost_in_a_repairs_reboot(site, tmp_path):
-    site = site(*repairing(tmp_path, "{settle_s: 600}", "reboot"))
+    # Without that setting, Slurm can take a boot of under a second ago for a second one, and set the node DOWN.
+    site = site(*repairing(tmp_path, "{settle_s: 600}", "reboot"), ReturnToService=2)
     slurm, engine = site.slurm, site.engine
     engine.machine.raise_xid(1, 79)
     until(lambda: slurm.reboots, seconds=60)

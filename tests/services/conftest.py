@@ -4,6 +4,23 @@ import pytest
 
 from tests.services.site import Site
 
+# After these, the engine answers with what it has. The tests here are about its full answers.
+BRIEF_WAITS = (
+    "engine.loop.FIRST_READING_S",
+    "engine.loop.STORED_S",
+    "modules.tenants.tenants.NAMES_S",
+    "services.jobs.PROCESSES_S",
+    "services.samples.FIRST_READING_S",
+    "services.values.FIRST_READING_S",
+    "services.watches.FIRST_READING_S",
+)
+
+
+@pytest.fixture(autouse=True)
+def _wait_for_a_busy_machine(monkeypatch):
+    for name in BRIEF_WAITS:
+        monkeypatch.setattr(f"hostengine.{name}", 15)
+
 
 @pytest.fixture
 def site(tmp_path):

@@ -1,6 +1,5 @@
 """A simulated engine that repairs, beside a stand-in for a scheduler."""
 
-import shutil
 from dataclasses import replace
 
 from hostengine.modules.repair import views
@@ -106,13 +105,8 @@ class RepairSite(Site):
         self.modules.repairs.configure(self.level, self.settings)
 
     async def kill(self, reboots=False):
-        """The next engine gets the files as they are now, and nothing that this one writes as it stops."""
         self._starts += 1
-        copy = self.folder.with_name(f"copy{self._starts}")
-        await self.engine.stored()
-        shutil.copytree(self.folder, copy, ignore=shutil.ignore_patterns("host"))
-        await self._stop()
-        self.folder = copy
+        await self.stop_as_if_killed(f"copy{self._starts}")
         if reboots:
             self.scheduler.wants_reboot = False
             reboot(self.machine)

@@ -4,7 +4,7 @@ import asyncio
 import os
 import shutil
 import time
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 
 import pytest
 import uvloop
@@ -77,13 +77,24 @@ class Site:
         """What else must be done before the engine runs."""
 
     async def restart_as_if_killed(self):
+        await self.stop_as_if_killed(f"{self.folder.name}-copy")
+        await self.start()
+
+    async def stop_as_if_killed(self, next_folder):
         """The next engine gets the files as they are now, and nothing that this one writes as it stops."""
-        copy = self.folder.with_name(f"{self.folder.name}-copy")
+        copy = self.folder.with_name(next_folder)
         await self.engine.stored()
-        shutil.copytree(self.folder, copy, ignore=shutil.ignore_patterns("host"))
+        async with self.between_writes():
+            shutil.copytree(self.folder, copy, ignore=shutil.ignore_patterns("host"))
         await self._stop()
         self.folder = copy
-        await self.start()
+
+    @asynccontextmanager
+    async def between_writes(self):
+        """A write under way has files that come and go. The state, the ledger and the recorder each have their own."""
+        async with self.engine.state_writer._lock, self.modules.ledger._book._lock:
+            with self.modules.recorder.archive._files._writing:
+                yield
 
     def close(self):
         self.run(self._stop())

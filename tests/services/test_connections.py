@@ -63,7 +63,8 @@ async def test_nothing_of_it_is_stored_but_its_ids(site):
     await site.field_group(client, "not-for-the-disk")
     await site.watch(client, kept)
     await declare_everything_on(site, await site.group(client, 0))
-    files = [path.read_bytes() for path in site.folder.glob("state*")]
+    async with site.between_writes():
+        files = [path.read_bytes() for path in site.folder.glob("state*")]
     assert any(b"field_group" in content for content in files)  # The last id.
     assert not any(b"not-for-the-disk" in content for content in files)
 

@@ -2,12 +2,13 @@
 
 import asyncio
 import shutil
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 
 import pytest
 
 from hostengine.core.entity import Entity
 from hostengine.core.errors import Code
+from hostengine.modules.devices.cards import Cards
 from hostengine.modules.devices.stored import FABRIC_LACKS_RESET, PODS_PAUSED
 from hostengine.modules.health import node_report
 from hostengine.schedulers.scheduler import SchedulerError
@@ -74,17 +75,38 @@ async def stays():
 
 @on("a100")
 async def test_on_ampere_fabric_manager_restarts_without_a_reset(site):
-    resets = site.modules.resets
-    assert resets.service_of(Entity("gpu", GPU)) == "fabric-manager"
+    daemons = site.modules.daemons
+    assert daemons.service_of(Entity("gpu", GPU)) == "fabric-manager"
     with refused(Code.INVALID):
-        await resets.restart_service("sshd", 60)
-    await resets.restart_service("fabric-manager", 60)
+        await daemons.restart_service("sshd", 60)
+    await daemons.restart_service("fabric-manager", 60)
     assert commands(site) == [STOP, START]
+
+
+@on("workstation")
+@pytest.mark.parametrize("verb", ["unbind", "reset"])
+async def test_no_unbind_starts_under_a_job_that_came_while_the_engine_let_go(site, monkeypatch, verb):
+    site.daemons.stop("persistenced")
+    driver_closed = Cards.driver_closed
+
+    @asynccontextmanager
+    async def closed_as_a_job_starts(cards):
+        async with driver_closed(cards):
+            with listed_job(site):
+                yield
+
+    monkeypatch.setattr(Cards, "driver_closed", closed_as_a_job_starts)
+    bound, operations = site.node.host.bound, site.modules.operations
+    bus_id = site.node.inventory.gpus[0].binding.bus_id
+    with refused(Code.OPERATION_FAILED, "a job has started meanwhile"):
+        await (operations.perform(verb, bus_id, 60) if verb == "unbind" else operations.resets.reset([bus_id], 60))
+    await site.engine.rescan()
+    assert site.node.host.bound == bound
 
 
 @on("b200")
 async def test_from_hopper_on_a_restart_has_a_reset_in_between(site):
-    await site.modules.resets.restart_service("fabric-manager", 60)
+    await site.modules.daemons.restart_service("fabric-manager", 60)
     assert commands(site) == [STOP, "nvidia-smi -r", START]
 
 
@@ -99,11 +121,11 @@ async def test_imex_is_stopped_for_a_reset_and_that_takes_the_node(site):
 
 @on("h100")
 async def test_daemons_that_were_stopped_for_a_detach_start_after_the_attach(site):
-    resets = site.modules.resets
+    daemons = site.modules.daemons
     with refused(Code.CONFLICT):
-        await resets.stop_daemons(60)
+        await daemons.stop_daemons(60)
     await site.modules.latch.detach(0, stays)
-    assert await resets.stop_daemons(60) == ["fabric-manager", "persistenced"]
+    assert await daemons.stop_daemons(60) == ["fabric-manager", "persistenced"]
     await site.engine.rescan()
     assert site.daemons.running == []
     await site.modules.latch.attach(0, stays)
@@ -128,17 +150,17 @@ async def test_the_device_plugin_makes_way_and_is_remembered_until_it_is_back(si
 @on("h100")
 @pytest.mark.parametrize("has_job", [False, True])
 async def test_fabric_manager_that_an_installer_has_started_still_gets_its_reset(site, has_job):
-    resets = site.modules.resets
+    daemons = site.modules.daemons
     await site.modules.latch.detach(0, stays)
-    await resets.stop_daemons(60)
+    await daemons.stop_daemons(60)
     site.daemons.start("fabric-manager")
     before = len(commands(site))
     if has_job:
         with listed_job(site), refused(Code.OPERATION_FAILED, "without a reset"):
-            await resets.start_daemons(60)
+            await daemons.start_daemons(60)
         assert STOP not in commands(site)[before:]
     else:
-        await resets.start_daemons(60)
+        await daemons.start_daemons(60)
         assert [line for line in commands(site)[before:] if "persistenced" not in line] == [
             STOP,
             "nvidia-smi -r",
@@ -159,15 +181,15 @@ async def test_fabric_manager_is_not_stopped_for_a_maintenance_under_virtual_mac
     else:
         site.daemons.start(guests)
     with refused(Code.IN_USE, "virtual machines"):  # With another code, the client would stop it.
-        await site.modules.resets.stop_daemons(60)
+        await site.modules.daemons.stop_daemons(60)
     assert "fabric-manager" in site.daemons.running
 
 
 @on("h100", "operator")
 async def test_a_maintenance_leaves_the_operators_daemons_running(site):
     await site.modules.latch.detach(0, stays)
-    assert await site.modules.resets.stop_daemons(60) == []
-    assert await site.modules.resets.start_daemons(60) == []
+    assert await site.modules.daemons.stop_daemons(60) == []
+    assert await site.modules.daemons.start_daemons(60) == []
     assert not (site.root / "commands.log").exists()
 
 

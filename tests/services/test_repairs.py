@@ -20,7 +20,7 @@ from hostengine.services.reservations import NewReservation
 from hostengine.store import StoreError
 from hostengine.workflows import drains, runner
 from hostengine.workflows.runner import End
-from tests.harness import POWER_LIMIT
+from tests.harness import POWER_LIMIT, TEMP
 from tests.parts.test_checks import folder, install  # noqa: F401
 from tests.services.repair_site import RepairSite
 from tests.services.site import REMOTE, USER, refused, rest
@@ -28,6 +28,7 @@ from tests.services.site import REMOTE, USER, refused, rest
 NEEDS_RESET = 48
 NEEDS_REBOOT = 79
 NEEDS_SERVICE = 54
+REGISTERING = 2
 AS_GRANDCHILD = ("sh", "-c", '"$@"; true', "sh")  # The engine takes its children for its own.
 JOB = """
 import pathlib, sys
@@ -191,6 +192,26 @@ async def test_a_reboot_that_never_comes_fails_and_an_approval_tries_again(site)
     assert (await site.approve())["id"] == 2
     assert steps(await site.reaches("done", number=2)) == ["drain", "wait", "diagnose", "resume"]
     assert site.scheduler.by is DrainedBy.NOBODY
+
+
+async def test_after_its_reboot_the_node_is_tested_only_once_the_fabric_is_up(site):
+    site.machine.raise_xid(1, NEEDS_REBOOT)
+    await site.reaches("waiting", "asked to reboot")
+    (site.root / "proc/uptime").write_text("30.0 0")
+    site.machine.set_value(0, "fabric_state", REGISTERING)
+    await site.kill(reboots=True)
+    await site.reaches("waiting", "registration with the NVLink fabric is still under way")
+    assert site.count("diagnostic_started") == 0
+    site.machine.set_value(0, "fabric_state", 0)
+    await site.reaches("done")
+
+
+async def test_another_gpus_pending_remap_gets_a_reset_and_does_not_fail_the_test(site):
+    site.machine.set_value(0, "remap_pending", 1)
+    await site.until(lambda: site.modules.health.incidents)
+    site.machine.raise_xid(1, NEEDS_RESET)
+    await site.reaches("done")
+    assert site.count("gpu_reset") == 2
 
 
 async def test_an_operator_who_resumes_the_node_is_obeyed_until_there_is_a_new_fault(site):
@@ -436,6 +457,25 @@ async def test_a_dry_run_changes_nothing_and_a_real_one_follows_once_it_is_allow
     assert not (await site.reaches("waiting", "needs a reboot", number=2))["dry_run"]
 
 
+async def test_a_dry_run_says_at_its_start_that_the_scheduler_does_not_know_the_node(site):
+    site.level = Level.DRY_RUN
+    site.scheduler.failing = {"state"}
+    await site.kill()
+    await site.until(lambda: site.count("scheduler_failed"))
+    site.machine.raise_xid(1, NEEDS_REBOOT)
+    assert "state is broken" in (await site.reaches("done"))["steps"][0]["note"]
+
+
+async def test_a_dry_run_takes_up_no_drain_that_an_earlier_engine_has_left(site):
+    site.level = Level.DRY_RUN
+    await site.kill()
+    await site.scheduler.drain("repair 7: GPU 1")
+    site.scheduler.reads = 0
+    await site.kill()
+    await site.until(lambda: site.scheduler.reads)
+    assert site.repairs == []
+
+
 async def test_the_node_is_resumed_only_when_no_workflow_wants_it_out(site):
     await site.modules.drains.hold("maintenance", "an upgrade")
     site.machine.raise_xid(1, NEEDS_RESET)
@@ -459,6 +499,21 @@ async def test_the_history_is_bounded_and_no_id_is_given_twice(site):
         bounded.start(data, "end")
         await site.until(lambda: not bounded.open)
     assert list(bounded.all) == [3, 4, 5]
+
+
+async def test_a_reset_that_a_process_holds_up_is_not_tried_again_before_its_time(site, spawn, monkeypatch):
+    job = spawn([*AS_GRANDCHILD, sys.executable, "-c", JOB, site.root], stdin=PIPE, stdout=PIPE)
+    await asyncio.to_thread(job.stdout.readline)
+    site.configure(settle_s=10)
+    site.machine.raise_xid(1, NEEDS_RESET)
+    await site.reaches("waiting", "held by")
+    monkeypatch.setattr(context, "poll_s", lambda run: 3600)
+    reads = site.scheduler.reads
+    for _ in range(2):
+        read_at = site.node.sampled_at(site.node.present[0], TEMP)
+        await site.until(lambda: site.node.sampled_at(site.node.present[0], TEMP) > read_at)  # noqa: B023
+    assert site.scheduler.reads - reads < 10  # News of the fault may still wake it, once for each incident.
+    await asyncio.to_thread(job.communicate)
 
 
 async def test_only_an_admin_is_told_whose_work_is_in_the_way(site, spawn):

@@ -20,9 +20,8 @@ from tests.services.site import REMOTE, USER, dcgm, loopback, refused, rest
 SERVICES = Services(Mock(), Mock())
 OPERATIONS = {
     name: method
-    for each in vars(SERVICES).values()
-    if isinstance(each, Service)
-    for name, method in inspect.getmembers(each, callable)
+    for each in Services.__annotations__
+    for name, method in inspect.getmembers(getattr(SERVICES, each), callable)
     if not name.startswith("_")
 }
 READS = {name for name in OPERATIONS if name.startswith(("get_", "list_", "stream_", "wait_"))} - {
@@ -123,14 +122,13 @@ def test_an_operation_with_no_row_is_refused_even_to_an_admin():
 def test_the_routes_the_operations_and_the_table_agree():
     assert sorted(route.name for route in ROUTES) == sorted(OPERATIONS.keys() - WITHOUT_ROUTE)
     assert {name for name in RIGHTS if not name.startswith(("keep_", "see_"))} == set(OPERATIONS)
-    assert [route.name for route in ROUTES if RIGHTS[route.name].is_change == ("GET" in route.methods)] == []
+    assert [route.name for route in ROUTES if RIGHTS[route.name].is_change == (route.method == "GET")] == []
 
 
 async def ask(app, route, **options):
-    (method,) = route.methods
     path = re.sub(r"\{.*?\}", "0", route.path)
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), trust_env=False) as client:
-        return await client.request(method, f"http://localhost{path}", params={"entities": "0"}, **options)
+        return await client.request(route.method, f"http://localhost{path}", params={"entities": "0"}, **options)
 
 
 def test_each_route_reaches_its_own_row_before_anything_else(monkeypatch):
@@ -147,6 +145,18 @@ def test_each_route_reaches_its_own_row_before_anything_else(monkeypatch):
     asyncio.run(scenario())
 
 
+def test_a_failure_is_a_500_that_tells_nothing_of_its_cause(monkeypatch):
+    async def scenario():
+        transport = httpx.ASGITransport(create_app(Services(Mock(), Mock()), "token"))
+        async with httpx.AsyncClient(transport=transport, trust_env=False) as client:
+            return await client.get("http://localhost/v1/gpus")
+
+    monkeypatch.setattr(service, "authorize", Mock(side_effect=KeyError("secret")))
+    answer = asyncio.run(scenario())
+    assert answer.status_code == 500
+    assert answer.json() == {"code": "internal", "message": "the engine failed: see its log"}
+
+
 def test_a_refused_callers_body_is_never_read():
     async def body():
         raise AssertionError
@@ -154,7 +164,7 @@ def test_a_refused_callers_body_is_never_read():
 
     async def scenario():
         app = create_app(Services(Mock(), Mock()), "token")
-        unknown = [Mock(methods=["POST"], path="/v1/nothing"), Mock(methods=["PUT"], path="/v1/groups")]
+        unknown = [Mock(method="POST", path="/v1/nothing"), Mock(method="PUT", path="/v1/groups")]
         for route in [*(route for route in ROUTES if route.name not in READS), *unknown]:
             assert (await ask(app, route, content=body())).status_code == 401
 

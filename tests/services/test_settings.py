@@ -121,6 +121,7 @@ async def test_a_refusal_costs_nothing_else_and_fails_a_gpu_only_if_it_is_requir
         await site.select(3)
     await site.services.health.acknowledge(site.admin, "0:setting_refused:power_limit_w", NewAcknowledgement())
     await site.restart_as_if_killed()
+    await site.modules.settings.wait(30)
     assert await site.select(3) == [0, 1, 2]
     assert not site.events("health_cleared")
 
@@ -160,8 +161,9 @@ async def test_what_the_driver_drops_in_another_gpus_hotplug_is_made_again_and_i
     await site.declare(Entry(CAP), Entry({"persistence_mode": True}, model="A6000"))
     assert [site.machine.world.is_persistent_on(card) for card in site.machine.world.cards] == [True, False, False]
     await asyncio.to_thread(site.machine.unbind, 2, 10)
-    await site.until(lambda: len(site.events("config_applied")) == 4)
-    assert (site.events("config_applied")[-1]["gpu"], site.made()[:2]) == (1, [200_000] * 2)
+    await site.until(lambda: site.events("config_applied")[3:] and site.made()[:2] == [200_000] * 2)
+    # An unbind that misses the engine's pause gets another, in which the driver drops them again.
+    assert {event["gpu"] for event in site.events("config_applied")[3:]} == {1}
     assert not site.events("config_drift")
 
 

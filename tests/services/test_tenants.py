@@ -101,9 +101,12 @@ async def test_a_fault_names_the_tenant_that_it_has_killed_and_not_the_next_also
     assert programs(await incident(site, "xid")) == ["train"]
     await run(site, program="next", started=2)
     await site.restart_as_if_killed()
-    assert programs(await incident(site, "xid")) == ["train"]
-    for kind in ("xid", "health_incident"):
-        assert {tuple(programs(each)) for each in await events(site, kind)} == {("train",)}
+    found = await incident(site, "xid")
+    assert programs(found) == ["train"]
+    # The driver's wish for a reset is another incident. It may be found later, and then rightly names both.
+    raised = [each for each in await events(site, "health_incident") if each["data"]["incident"] == found["id"]]
+    for journalled in (raised, await events(site, "xid")):
+        assert {tuple(programs(each)) for each in journalled} == {("train",)}
 
 
 async def test_an_incident_that_strikes_again_names_the_new_tenant_too(site):
@@ -267,3 +270,25 @@ async def test_a_failure_of_the_node_names_everyone_and_its_warning_nobody(site)
     affected = Affected(site.node, site.modules.tenants.at)
     affected.update({each.key: each for each in faults}, health.incidents, time.monotonic())
     assert [[tenant.program for tenant in affected.of(each)] for each in faults] == [["train"], []]
+
+
+async def test_a_round_that_is_left_out_would_have_noted_nothing_new(site):
+    tenants = site.modules.tenants
+    given = []
+    tenants.allocators.append(lambda entity: given)
+
+    def require_same_as_a_full_round():
+        now = time.monotonic()
+        tenants.evaluate(now)
+        noted = tenants.state_of(gpu(site))
+        tenants._updated_from = None
+        tenants.evaluate(now)
+        assert tenants.state_of(gpu(site)) == noted
+        return noted
+
+    states = [require_same_as_a_full_round()]
+    await run(site)
+    states.append(require_same_as_a_full_round())
+    given.append(Allocation(Tenant(job="7")))
+    states.append(require_same_as_a_full_round())
+    assert states[0] != states[1] != states[2]

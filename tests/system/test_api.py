@@ -1,4 +1,6 @@
 import json
+import os
+import re
 import socket
 from contextlib import ExitStack, closing
 from itertools import islice
@@ -136,9 +138,11 @@ def test_a_stream_gives_values_or_reasons_and_its_watch_ends_with_it(engine):
     with closing(
         Client(engine.address).stream_samples([POWER, 53, POWER_LIMIT], entities=[1], interval_s=0.05)
     ) as rounds:
-        first, *_, last = (found["rows"][0]["readings"] for found in islice(rounds, 5))
+        readings = (found["rows"][0]["readings"] for found in rounds)
+        first = next(readings)
+        until(lambda: next(readings)[0]["value"] != first[0]["value"])
         assert engine.client.samples(1, POWER_LIMIT)
-    assert first[0]["value"] != last[0]["value"]
+    assert first[0]["value"] is not None
     assert first[1] == {"field": 53, "value": None, "reason": "not_supported"}
     until(lambda: engine.client.samples(1, POWER_LIMIT), [])
 
@@ -195,3 +199,12 @@ def test_a_stream_ends_with_its_group(engine):
     engine.client.delete_group(group)
     with pytest.raises(Refused, match="was deleted"):
         list(islice(rounds, 1000))
+
+
+def test_reads_and_scrapes_load_no_web_framework_and_no_reader_of_settings(prepare):
+    engine = prepare().start(env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    engine.client.gpus()
+    engine.scrape()
+    imported = set(re.findall(r"\| +(\S+)$", engine.log, re.MULTILINE))
+    assert "hostengine.export.page" in imported
+    assert imported.isdisjoint({"fastapi", "starlette.responses", "prometheus_client", "hostengine.export.schema"})

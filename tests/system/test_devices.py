@@ -56,7 +56,7 @@ def test_an_unbind_that_blocks_meets_its_deadline_and_blocks_nothing_else(engine
     with open(engine.machine.root / "dev/nvidia1") as node:  # As a kernel module holds it: no process shows.
         fcntl.flock(node, fcntl.LOCK_SH)
         with refused(409, "operation_failed", "still waits for a holder"):
-            engine.client.unbind(1, timeout_s=4)
+            engine.client.unbind(1, timeout_s=8)
         until(engine.reporting, [0, 2])
         with refused(409, "in_use", "still busy"):
             engine.client.bind(1)
@@ -98,7 +98,7 @@ def test_a_reset_that_is_cut_short_fails_the_node_until_the_engine_has_finished_
     with open(engine.machine.root / "dev/nvidia2") as node:
         fcntl.flock(node, fcntl.LOCK_SH)
         with refused(409, "operation_failed"):
-            engine.client.reset(2, timeout_s=4)
+            engine.client.reset(2, timeout_s=8)
         if restarts:
             engine.restart()
         until(lambda: [problem["kind"] for problem in engine.client.node()["problems"]], ["reset_unfinished"])

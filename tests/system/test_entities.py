@@ -38,7 +38,9 @@ def test_the_list_has_detached_gpus_instances_and_other_kinds(server):
     assert json.loads(server.cli("entities", "--format", "json").stdout) == listed
     table = server.cli("entities", "--kind", "pci").stdout
     assert (device in table, "gpu:0" in table) == (True, False)
-    assert server.client.entity_readings(instance, ["DCGM_FI_DEV_FB_TOTAL"])["readings"][0]["value"] < 50_000
+    # The unbind has restarted the driver process.
+    total = until(lambda: server.client.entity_readings(instance, ["DCGM_FI_DEV_FB_TOTAL"])["readings"][0]["value"])
+    assert total < 50_000
     with refused(409, "detached"):
         server.client.entity_readings("gpu:2")
 

@@ -210,14 +210,15 @@ def test_tls_and_passwords_follow_their_file(prepare, tmp_path):
     def status(context, *login):
         try:
             return httpx.get(
-                f"{engine.metrics_url}/metrics", verify=context, auth=login or None, trust_env=False
+                f"{engine.metrics_url}/metrics", verify=context, auth=login or None, timeout=30, trust_env=False
             ).status_code
         except (httpx.TransportError, ssl.SSLError):
             return None
 
     _, first = issue()
     engine = prepare("--web-config-file", tmp_path / "web.yml")
-    engine.metrics_url, engine.http = f"https://{engine.metrics_address}", httpx.Client(verify=first, trust_env=False)
+    engine.metrics_url = f"https://{engine.metrics_address}"
+    engine.http = httpx.Client(verify=first, timeout=30, trust_env=False)
     engine.start()
     logins = [(), ("prometheus", "shut"), ("nobody", "open"), ("prometheus", "open")]
     assert [status(first, *login) for login in logins] == [401, 401, 401, 200]

@@ -27,7 +27,7 @@ def test_a_socket_from_systemd_is_served_under_the_rate_limit(prepare, tmp_path)
         engine = prepare("--web-systemd-socket", "--web-config-file", tmp_path / "web.yml", wrapper=as_systemd)
         engine.metrics_url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         engine.start(stdin=listener)
-    with httpx.Client(trust_env=False) as http:
+    with httpx.Client(timeout=30, trust_env=False) as http:
         answers = [http.get(f"{engine.metrics_url}/metrics") for _ in range(21)]
     assert answers[0].status_code == 200
     assert answers[0].headers["X-Frame-Options"] == "deny"

@@ -112,7 +112,9 @@ def test_only_a_certificate_of_the_admins_ca_stands_for_the_token(prepare, tmp_p
         client("node").create_group("b")
     with pytest.raises(Refused, match="token"):
         client(None).create_group("c")
-    assert rows("usage", [address], "--ca-file", tmp_path / "site", "--cert-file", tmp_path / "admin")[0]["reachable"]
+    files = ["--ca-file", tmp_path / "site", "--cert-file", tmp_path / "admin"]
+    assert rows("usage", [address], *files)[0]["reachable"]
+    assert rows("maintenance", [address], *files, "--", "true")[0]["maintenance"] == "done"
 
     context = ssl.create_default_context(cafile=tmp_path / "site")
     request = {"url": f"{address}/v1/groups", "json": {"name": "d"}, "verify": context, "trust_env": False}

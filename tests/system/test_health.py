@@ -101,7 +101,7 @@ def test_xids_come_from_both_sources_and_each_is_counted_once_also_across_a_rest
     engine.machine.raise_xid(1, 119)
     engine.start()
     until(counted, [(0, 13), (0, 79), (0, 31), (1, 119)])
-    assert {incident["id"] for incident in engine.client.incidents()} >= {"0:xid_79", "1:xid_119"}
+    until(lambda: {incident["id"] for incident in engine.client.incidents()} >= {"0:xid_79", "1:xid_119"})
 
 
 def test_an_injected_value_is_marked_everywhere_and_goes_with_a_detach(engine):

@@ -4,8 +4,8 @@ import ctypes
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+import psutil
 import pytest
 
 from dcgmi_py import Refused
@@ -25,7 +25,7 @@ def wait_for_new_sample(engine, gpu):
 
 def test_only_the_driver_process_holds_a_device(engine):
     def open_files(pid):
-        return " ".join(str(link.resolve()) for link in Path(f"/proc/{pid}/fd").iterdir())
+        return " ".join(file.path for file in psutil.Process(pid).open_files())
 
     assert "dev/nvidiactl" in open_files(*engine.children)
     assert "dev/nvidia" not in open_files(engine.process.pid)
@@ -56,7 +56,8 @@ def test_the_device_label_is_the_real_node(engine):
 
 @pytest.mark.parametrize("version", ["570.86", "595.45"])
 def test_siblings_stay_in_every_scrape_while_a_job_blocks_an_unbind(prepare, version):
-    engine = prepare(preset="h100")
+    # With driver 570 each new driver process has under 2 s to report, so other tests must not take its CPU.
+    engine = prepare(preset="h100", wrapper=("nice", "-n", -10))
     engine.machine.upgrade(version)
     engine.start()
     until(lambda: engine.reporting("DCGM_FI_PROF_DRAM_ACTIVE"), list(range(8)))
@@ -188,6 +189,17 @@ def test_a_sick_gpu_costs_only_itself_and_recovers(engine, fault, state):
     )
     engine.sim("heal", 1)
     until(engine.reporting, [0, 1, 2])
+
+
+@pytest.mark.parametrize(("fault", "state"), [("hang", "hung"), ("crash", "lost")])
+def test_a_sick_gpu_costs_only_itself_when_one_thread_reads_them_all(prepare, fault, state):
+    engine = prepare("-c", 1000).start()
+    until(engine.reporting, [0, 1, 2])
+    engine.sim(fault, 0)
+    until(engine.states, {0: state, 1: "ok", 2: "ok"})
+    for _ in range(2):
+        wait_for_new_sample(engine, 2)
+    assert engine.reporting() == [1, 2]
 
 
 def test_a_hung_gpu_blocks_neither_an_unbind_nor_a_detach(engine):

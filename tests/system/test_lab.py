@@ -10,12 +10,12 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
 from dcgmi_py.locations import SOCKET
-from tests.harness import PROJECT, can_unshare, command, run, until
+from tests.harness import can_unshare, command, run, until
+from tests.namespaces import mounts_for_other_users
 
 ADA, BOB, CAT = USERS = (61_001, 61_002, 61_003)
 MACHINE = "/run/machine"
@@ -36,18 +36,6 @@ with contextlib.ExitStack() as jobs:
 pytestmark = pytest.mark.skipif(os.geteuid() or not can_unshare("-m"), reason="needs root, to be three other users")
 
 
-def mounts(machine):
-    """Python and the project may be in a home that others cannot enter. It is covered, and they are put back."""
-    needed = sorted({Path(path).resolve() for path in (sys.base_prefix, sys.prefix, PROJECT)})
-    closed = {parent for path in needed for parent in path.parents if not parent.stat().st_mode & 0o001}
-    for source, target in [(machine, MACHINE), *((path, f"/run/kept{path}") for path in needed)]:
-        yield shlex.join(["mount", "--mkdir", "--bind", str(source), target])
-    for folder in sorted(closed):
-        yield shlex.join(["mount", "--mkdir", "-t", "tmpfs", "-o", "mode=755", "none", str(folder)])
-    for path in needed:
-        yield shlex.join(["mount", "--mkdir", "--bind", f"/run/kept{path}", str(path)])
-
-
 class Lab:
     def __init__(self, prepare, spawn):
         self._spawn = spawn
@@ -57,7 +45,8 @@ class Lab:
         run(["chmod", "-R", "a+rwX", machine.root])  # The users' jobs open the simulated GPUs.
         # The engine only gets the /run, since its own folders may be in one that is covered.
         self._engines = self._namespace([], ["mount -t tmpfs -o mode=755 none /run", "mkdir -m 755 /run/hostengine"])
-        self._users = self._namespace(self._engines, mounts(machine.root))
+        share_machine = shlex.join(["mount", "--mkdir", "--bind", str(machine.root), MACHINE])
+        self._users = self._namespace(self._engines, [share_machine, *mounts_for_other_users()])
         self.engine = prepare("--socket", SOCKET, "--reserve-max-gpus", 2, preset="h100", wrapper=self._engines).start()
         until(self.engine.reporting, [0, 1])
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -179,10 +180,28 @@ def test_where_the_engine_has_no_systemctl_the_client_keeps_the_same_order(board
     ]
 
 
+DIES_AS_THE_COMMAND_STARTS = """
+import os, signal, subprocess
+from dcgmi_py.main import main
+
+class Popen(subprocess.Popen):
+    def __init__(self, words, **options):
+        super().__init__(words, **options)
+        if words[0] == "prlimit":
+            os.kill(os.getpid(), signal.SIGKILL)
+
+subprocess.Popen = Popen
+main()
+"""
+
+
 def test_after_a_kill_the_attach_waits_for_a_command_that_resets_its_limits_as_sudo_does(engine, spawn):
-    maintenance = start(engine, spawn, "exec prlimit --locks=unlimited: sh -c 'echo; exec cat'")
-    maintenance.kill()
-    until(lambda: engine.client.maintenance(1)["note"] != "its command runs")
-    assert ("these still run" in engine.client.maintenance(1)["note"], driver(engine)) == (True, "detached")
+    work = ["prlimit", "--locks=unlimited:", "sh", "-c", "echo; exec cat"]
+    words = [sys.executable, "-c", DIES_AS_THE_COMMAND_STARTS, *engine.cli_command("maintenance", "--", *work)[1:]]
+    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    maintenance = spawn(words, env={"DCGMI_TOKEN": engine.token, "PATH": os.defpath}, **pipes)
+    assert (maintenance.stdout.readline(), maintenance.wait(30)) == ("\n", -signal.SIGKILL)
+    until(lambda: "these still run" in engine.client.maintenance(1)["note"])
+    assert driver(engine) == "detached"
     maintenance.stdin.close()
     until(lambda: driver(engine), "attached")

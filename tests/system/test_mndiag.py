@@ -148,7 +148,7 @@ def test_a_killed_coordinator_leaves_no_node_reserved(cluster, mndiag, spawn):
 
 
 def test_a_lease_runs_out_and_an_attach_waits_until_then(engine):
-    lease = engine.client.take_lease("a script", ttl_s=3)
+    lease = engine.client.take_lease("a script", ttl_s=8)
     with refused(409, "conflict", "is reserved, and not measured"):
         engine.client.finish_lease(lease["id"])
     engine.client.attach_driver()

@@ -87,6 +87,18 @@ def test_it_outlives_a_detach_and_a_restart_and_keeps_no_verdict_meanwhile(page,
     expect(gpu(page, 0)).to_contain_text("°C")
 
 
+def test_the_verdict_says_that_a_lost_gpu_is_acknowledged(page, node):
+    headline = page.get_by_role("status").get_by_role("heading")
+    node.machine.set_fault(5, "lost")
+    expect(headline).to_have_text("Failure")
+    node.client.acknowledge("5:no_answer", "the card is on order")
+    expect(headline).to_have_text("Healthy, with 1 acknowledged incident")
+    expect(page).to_have_title(re.compile("1 acknowledged incident"))
+    expect(page.get_by_role("status")).to_contain_text("GPUs that answer: 7 of 8")
+    node.machine.heal(5)
+    expect(headline).to_have_text("Healthy")
+
+
 def test_a_missing_value_is_a_gap(page):
     lines = """async (values) => {
         const { chart } = await import("./page/chart.js");

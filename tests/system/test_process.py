@@ -9,7 +9,7 @@ import pytest
 
 from dcgmi_py import Client, Refused
 from hostengine.options import parse
-from tests.harness import POWER_LIMIT, TEMP, can_unshare, command, free_address, run, until
+from tests.harness import POWER_LIMIT, TEMP, can_unshare, command, fill_disk, free_address, run, until
 
 
 def test_kill_9_leaves_no_holder_and_loses_no_definition(engine):
@@ -134,9 +134,7 @@ def test_a_full_disk_refuses_changes_and_monitoring_goes_on(prepare, tmp_path):
     until(engine.start().reporting, [0, 1, 2])
     client = engine.client
     group = client.create_group("team", [0, 1])["id"]
-    filler = Path(f"/proc/{engine.process.pid}/root{folder}/filler")
-    with pytest.raises(OSError, match="No space"):
-        filler.write_bytes(bytes(2**21))
+    filler = fill_disk(engine, folder)
 
     for change in (lambda: client.create_group("more"), lambda: client.delete_group(group), client.detach_driver):
         with pytest.raises(Refused, match="disk is full") as refusal:

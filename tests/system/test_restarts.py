@@ -7,7 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from dcgmi_py import Refused
-from hostengine.sim.machine import SimulationError
+from hostengine.sim import SimulationError
 from tests.harness import until
 
 ROUTES = ("gpus", "slots", "groups", "watches", "incidents", "groups/0/policy", "groups/0/health/watch")
@@ -28,8 +28,8 @@ HAPPENINGS = [
     lambda engine, slot: engine.machine.set_value(slot, "temperature", 99),
     lambda engine, slot: engine.machine.set_value(slot, "links_down", 2),
     lambda engine, slot: engine.machine.set_fault(slot, "lost"),
-    lambda engine, slot: engine.machine.unbind(slot, 5),
-    lambda engine, slot: engine.machine.remove(slot, 5),
+    lambda engine, slot: engine.machine.unbind(slot, 30),
+    lambda engine, slot: engine.machine.remove(slot, 30),
     lambda engine, slot: engine.send("PUT", "/v1/groups/0/config", json={"power_limit_w": 400}),
     lambda engine, slot: engine.client.create_group("team", [0, slot or 1]),
     acknowledge,
@@ -57,12 +57,14 @@ def settled(engine):
 
     def has_lasted():
         times = [sample.value for sample in engine.series("hostengine_last_sample_time_seconds")]
+        if not times:  # The engine serves before a slow driver has attached.
+            return False
         view = seen(engine)
         if not views or views[0][1] != view:
             views[:] = [(max(times), view)]
         return max(times) > views[0][0] + 6
 
-    until(has_lasted)
+    until(has_lasted, seconds=90)
     return views[0][1]
 
 

@@ -58,8 +58,10 @@ def test_a_user_can_change_nothing_else(local, socket_path):
     own, theirs = user.create_group("own", [0])["id"], engine.client.create_group("theirs", [0])["id"]
     engine.client.start_job("theirs")
     allowed = set()
-    with httpx.Client(transport=httpx.HTTPTransport(uds=str(socket_path)), base_url="http://engine") as http:
-        for path, operations in http.get("/openapi.json").json()["paths"].items():
+    paths = engine.http.get("/openapi.json").json()["paths"]
+    transport = httpx.HTTPTransport(uds=str(socket_path))
+    with httpx.Client(transport=transport, base_url="http://engine", timeout=30) as http:
+        for path, operations in paths.items():
             for method in sorted(operations.keys() - {"get"}, reverse=True):
                 filled = path.replace("{group}", str(own)).replace("{job}", "x").replace("{", "").replace("}", "")
                 if http.request(method, filled).status_code != 401:

@@ -62,7 +62,7 @@ def test_a_folder_that_is_taken_away_is_made_again_and_stays_this_engines(prepar
     token = engine.token
     (tmp_path / "second").mkdir()
     second = prepare("--state-dir", engine.state_dir, folder=tmp_path / "second")
-    shutil.rmtree(engine.state_dir)
+    shutil.rmtree(engine.state_dir.rename(tmp_path / "taken"))  # Or the engine could refill it half way through.
     with pytest.raises(AssertionError, match="another engine"):
         second.start()
     later = engine.client.create_group("later")

@@ -1,12 +1,10 @@
 """Configuration targets and group members through restarts, maintenance and a full disk."""
 
-from pathlib import Path
-
 import pytest
 
 from hostengine.modules import TABLES
 from hostengine.store.database import Database
-from tests.harness import can_unshare, refused, until
+from tests.harness import can_unshare, fill_disk, refused, until
 
 CAPPED = {"power_limit_mw": 200_000}
 
@@ -137,8 +135,7 @@ def test_on_a_full_disk_nothing_is_done_to_a_gpu(prepare, tmp_path):
     client = engine.client
     client.set_config(0, {"power_limit_w": 200})
     client.unbind(2)
-    with pytest.raises(OSError, match="No space"):
-        Path(f"/proc/{engine.process.pid}/root{folder}/filler").write_bytes(bytes(2**21))
+    fill_disk(engine, folder)
 
     for change in (
         lambda: client.bind(2),

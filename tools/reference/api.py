@@ -1,15 +1,10 @@
 """From the OpenAPI document. Only what it says is used, and not the titles or the order that libraries give it."""
 
-import asyncio
 import json
 from collections.abc import Iterator
 from typing import Any
-from unittest.mock import Mock
 
-import httpx
-
-from hostengine.api.app import create_app
-from hostengine.services import Services
+from hostengine.api import openapi
 from tools.reference.markdown import code, link, prose, table
 
 INTRODUCTION = """\
@@ -32,7 +27,7 @@ RULES = {"exclusiveMinimum": "Over {}.", "exclusiveMaximum": "Under {}.", "patte
 
 
 def blocks() -> Iterator[str]:
-    document = asyncio.run(_fetch())
+    document = openapi.document()
     sections = dict[str, list[list[str]]]()
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
@@ -45,12 +40,6 @@ def blocks() -> Iterator[str]:
         yield table(["Route", "Token", "Takes", "Answers"], rows)
     yield "## Types"
     yield from _types(document["components"]["schemas"])
-
-
-async def _fetch() -> Any:
-    app = create_app(Services(Mock(), Mock()), "token")
-    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), trust_env=False) as client:
-        return (await client.get("http://localhost/openapi.json")).raise_for_status().json()
 
 
 def _route(method: str, path: str, operation: Schema) -> list[str]:

@@ -22,6 +22,7 @@ from hostengine.core.registry import Found
 from hostengine.engine import Engine
 from hostengine.programs import check_runner
 from hostengine.programs.check_runner import Outcome, Request
+from hostengine.programs.starting import finish_start
 
 DEFAULT_FOLDER = "etc/hostengine/checks"  # Below the host's root.
 RUNNER = (sys.executable, "-P", "-m", check_runner.__name__)
@@ -70,6 +71,11 @@ class CheckCollector(ScheduledCollector[list[str]]):
             values[Entity(CHECK, key)] = {STATUS: result.status, MESSAGE: result.message, DURATION: result.duration_s}
         self._engine.node.on_scan(self.name, [Found(entity) for entity in values], time.monotonic(), values)
 
+    @property
+    def due_at(self) -> float:
+        idle = self._files.keys() - self._running
+        return min([super().due_at, *(self._started_at.get(key, -inf) + self._settings.interval_s for key in idle)])
+
     def poll(self, is_forced: bool) -> None:
         files = self._files
         for key in self._started_at.keys() - files.keys() - self._running:
@@ -88,16 +94,16 @@ class CheckCollector(ScheduledCollector[list[str]]):
         settings = self._settings
         host_root = str(self.root) if settings.sees_host else None
         request = Request(os.getpid(), str(self._folder), name, settings.timeout_s, settings.user, host_root)
+        start = asyncio.create_subprocess_exec(
+            *RUNNER,
+            json.dumps(request),
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.PIPE,
+            cwd="/",
+            start_new_session=True,
+        )
         try:
-            process = await asyncio.create_subprocess_exec(
-                *RUNNER,
-                json.dumps(request),
-                stdin=asyncio.subprocess.DEVNULL,
-                stdout=asyncio.subprocess.PIPE,
-                cwd="/",
-                start_new_session=True,
-            )
-            await self._follow(key, process)
+            await self._follow(key, await finish_start(start))
         except OSError as error:
             self._record(key, Result(Missing.FAILED, f"it was not run: {error.strerror}", Missing.FAILED))
         finally:

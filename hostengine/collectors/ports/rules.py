@@ -69,7 +69,6 @@ def _drilled_rise(e: Evidence, counter: int, total: float) -> float:
     kind=PORT,
     reopens_on_change=False,
     fails_diagnostic=True,
-    needs_change=True,
     limits={"failure_after_s": 240},
 )
 def port_down(e: Evidence) -> Violation | None:
@@ -106,7 +105,6 @@ def port_down(e: Evidence) -> Violation | None:
     [CONTEXT.id, LINK_DOWNED],
     Clearing(f"when the drops are old enough: 12 hours for a failure, and {HOLD_S // 60} minutes for a warning"),
     kind=PORT,
-    needs_change=True,
     limits={"drops": 3, "window_s": 12 * 3600},
 )
 def port_flapping(e: Evidence) -> Violation | None:
@@ -115,7 +113,7 @@ def port_flapping(e: Evidence) -> Violation | None:
     if not history:
         return None
     window_s = e.limits["window_s"]
-    drops = [time for time in history.drops if e.now + e.node.clock_offset - time < window_s]
+    drops = _recent(e, history.drops, window_s) if history.drops else []
     total = e.get(LINK_DOWNED)
     drilled = 0 if total is None else int(_drilled_rise(e, LINK_DOWNED, total))
     count = len(drops) + drilled
@@ -130,7 +128,12 @@ def port_flapping(e: Evidence) -> Violation | None:
     return None
 
 
-@rule(SYSTEM, [CONTEXT.id, STATE, RATE], WHEN_GONE, kind=PORT, needs_change=True)
+def _recent(e: Evidence, drops: tuple[float, ...], window_s: float) -> list[float]:
+    window_end = max(e.now + e.node.clock_offset, drops[-1])  # The clock may have been set back since.
+    return [time for time in drops if abs(window_end - time) < window_s]
+
+
+@rule(SYSTEM, [CONTEXT.id, STATE, RATE], WHEN_GONE, kind=PORT)
 def port_slow(e: Evidence) -> Violation | None:
     """A failure if the link is slower than it has been. A warning if it alone is slower than others of its model."""
     if e[STATE] != ACTIVE:
@@ -155,7 +158,6 @@ def port_slow(e: Evidence) -> Violation | None:
     [CONTEXT.id, STATE, *(errors.counter for errors in ERRORS.values())],
     Clearing("when the errors of the last hour are within their limits"),
     kind=PORT,
-    needs_change=True,
     limits={f"{name}_per_hour": errors.per_hour for name, errors in ERRORS.items()},
 )
 def port_errors(e: Evidence) -> Violation | None:
@@ -167,7 +169,9 @@ def port_errors(e: Evidence) -> Violation | None:
     history = e.record(CONTEXT).history
     if not history:
         return None
-    counts = {errors.counter: float(history.errors(errors.counter, e.now)) for errors in ERRORS.values()}
+    counts = {errors.counter: 0.0 for errors in ERRORS.values()}
+    if history.boot.rises:  # A rule that asks for the time runs at every scan.
+        counts = {counter: float(history.errors(counter, e.now)) for counter in counts}
     if e[STATE] == ACTIVE:
         for counter in counts:
             total = e.get(counter)
@@ -185,7 +189,7 @@ def port_errors(e: Evidence) -> Violation | None:
     return Violation(severity, f"{listed} in the last hour", _CHECK_CABLE)
 
 
-@rule(SYSTEM, [CONTEXT.id, *ERROR_COUNTERS], WHEN_GONE, kind=PORT, needs_change=True)
+@rule(SYSTEM, [CONTEXT.id, *ERROR_COUNTERS], WHEN_GONE, kind=PORT)
 def port_counter_saturated(e: Evidence) -> Violation | None:
     """A warning if an error counter has stopped at its maximum, so that new errors do not show."""
     history = e.record(CONTEXT).history

@@ -197,6 +197,8 @@ class Config(Module, Restorer):
 
     def evaluate(self, now: float) -> None:
         node = self._node
+        if not node.definitions.rows(TARGETS):
+            return
         main = node.supervisor.main
         self._drop_declared()
         for gpu, target in self.targets.items():

@@ -14,6 +14,7 @@ from hostengine.core.inventory import Gpu
 from hostengine.core.notices import Notice
 from hostengine.engine import Engine
 from hostengine.hotplug.holders import HoldingProcess
+from hostengine.modules.devices.holders import Holders
 
 UNBIND_PAUSE_S = 2  # The longest that all GPUs go unsampled, once the driver process has gone.
 
@@ -25,12 +26,15 @@ def sysfs_obstacle(root: Path) -> str | None:
 
 
 class Cards:
-    def __init__(self, engine: Engine, command: Sequence[str], user_of: Callable[[Gpu], str | None]) -> None:
+    def __init__(
+        self, engine: Engine, holders: Holders, command: Sequence[str], user_of: Callable[[Gpu], str | None]
+    ) -> None:
         """`user_of` names the engine's own work on a GPU, such as a diagnostic."""
         self.current: str | None = None  # The operation under way, as messages name it.
         self.deadline = 0.0
         self._engine = engine
         self._node = engine.node
+        self._holders = holders
         self._command = command
         self._user_of = user_of
         self._writes: dict[str, subprocess.Popen[str]] = {}  # The latest for each slot.
@@ -91,6 +95,9 @@ class Cards:
         if not node.host.cards.get(bus_id):
             return
         async with self.driver_closed():
+            # Seconds may have passed since the caller has looked. No name is told, as anyone can read the journal.
+            if any(bus_id in job.bus_ids for job in (await self._holders.census()).jobs):
+                raise Refusal(Code.IN_USE, "a job has started meanwhile")
             write = self.start("unbind", bus_id)
             await self._engine.until(
                 lambda: write.poll() is not None or not node.host.cards.get(bus_id), UNBIND_PAUSE_S

@@ -18,10 +18,13 @@ from hostengine.core.problems import Problem
 from hostengine.core.restoring import Restorer
 from hostengine.engine import Engine
 from hostengine.modules.devices.cards import Cards, sysfs_obstacle
+from hostengine.modules.devices.daemon_operations import DaemonOperations
+from hostengine.modules.devices.daemons import Daemons
 from hostengine.modules.devices.handovers import Handovers
 from hostengine.modules.devices.holders import Holders
 from hostengine.modules.devices.memberships import end_absence, end_reset, rejoin_groups, with_members
 from hostengine.modules.devices.resets import Resets
+from hostengine.modules.devices.restarts import Restarts
 from hostengine.modules.devices.stored import FABRIC_LACKS_RESET, HANDED_OVER, RESETS, Reset
 from hostengine.modules.devices.tools import Tools
 from hostengine.modules.devices.vfio import Vfio
@@ -44,11 +47,14 @@ class Operations(Module):
         self._engine = engine
         self._node = engine.node
         self._holders = holders
-        self._cards = Cards(engine, command, user_of)
+        self._cards = Cards(engine, holders, command, user_of)
         self._restorers = restorers
         self._retry_at = 0.0
         tools = Tools(engine.root, engine.state_writer.database.path.with_name("tools.lock"))
-        self.resets = Resets(engine, self._cards, holders, tools, restorers, scheduler)
+        daemons = Daemons(engine.node, tools, scheduler)
+        self._restarts = Restarts(engine, self._cards, holders, daemons, tools)
+        self.resets = Resets(engine, self._cards, holders, daemons, self._restarts, tools, restorers)
+        self.daemons = DaemonOperations(engine, self._cards, holders, daemons, self._restarts, self.resets)
         vfio = Vfio(engine, self._cards, self.resets, tools, is_reserved, restorers)
         self.handovers = Handovers(engine, self._cards, vfio)
 
@@ -79,12 +85,11 @@ class Operations(Module):
             if gpu and gpu.uuid and bus_id not in node.definitions.boot.changing_driver:
                 end_absence(node, bus_id)
         rejoin_groups(node)
-        if self._cards.current or self.resets.finish_interrupted(now, self.part):
+        if self._cards.current or self._restarts.finish_interrupted(now, self.part):
             return
         for bus_id in node.definitions.boot.released:
-            if node.host.cards.get(bus_id) == "nvidia" and not self._cards.is_busy(
-                bus_id
-            ):  # The unbind never happened.
+            is_bound = node.host.cards.get(bus_id) == "nvidia"
+            if is_bound and not self._cards.is_busy(bus_id):  # The unbind never happened.
                 node.amend(partial(_with_released, bus_id, False))
         for bus_id, reset in node.definitions.rows(RESETS).items():
             self._continue_reset(bus_id, reset, now)

@@ -1,4 +1,4 @@
-"""Resets GPUs, and stops and restarts the driver's daemons, in the order that the hardware needs.
+"""Resets GPUs, with the driver's daemons stopped in the order that the hardware needs.
 
 What has to be started again is stored before it is stopped, so the next engine can finish the work.
 """
@@ -6,41 +6,35 @@ What has to be started again is stored before it is stopped, so the next engine 
 import asyncio
 import time
 from collections.abc import AsyncIterator, Collection, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import replace
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 from hostengine.core.definitions import Definitions
-from hostengine.core.entity import GPU, Entity
 from hostengine.core.errors import Code, Refusal
 from hostengine.core.node import Node
 from hostengine.core.restoring import RESTORE_S, Restorer
 from hostengine.engine import Engine
-from hostengine.hotplug.daemons import DAEMONS, MANAGER, SUBNET_MANAGER, VGPU_MANAGER, RunBy
+from hostengine.hotplug.daemons import MANAGER, RunBy
 from hostengine.hotplug.holders import Census
 from hostengine.modules.devices import verify
 from hostengine.modules.devices.cards import Cards, sysfs_obstacle
-from hostengine.modules.devices.daemons import START_S, Daemons
+from hostengine.modules.devices.daemons import Daemons
 from hostengine.modules.devices.holders import Holders
 from hostengine.modules.devices.memberships import end_reset
-from hostengine.modules.devices.plan import VGPU_GUEST, Method, ResetPlan, Situation, Switches, plan_reset, stops_of
-from hostengine.modules.devices.situation import VIRTUAL_MODE, find_switches, has_guests, observe
+from hostengine.modules.devices.plan import Method, ResetPlan, Situation, plan_reset
+from hostengine.modules.devices.restarts import Restarts
+from hostengine.modules.devices.situation import observe
+from hostengine.modules.devices.smi_reset import reset_by_smi
 from hostengine.modules.devices.stored import (
-    FABRIC_LACKS_RESET,
     HANDED_OVER,
     PODS_PAUSED,
     RESETS,
-    STOPPED,
     Reset,
     Stopped,
+    with_stopped,
 )
-from hostengine.modules.devices.tools import NVIDIA_SMI, Tools
-from hostengine.schedulers.scheduler import Scheduler
+from hostengine.modules.devices.tools import Tools
 
-MANAGER_ENTITY = Entity("service", MANAGER.name)
-SERVICES = {MANAGER_ENTITY: MANAGER.name, Entity("imex", "daemon"): "imex"}
-RESTARTABLE = (*SERVICES.values(), "gridd")
-RETRY_S = 10
 CENSUS_EVERY_S = 1
 
 
@@ -50,9 +44,10 @@ class Resets:
         engine: Engine,
         cards: Cards,
         holders: Holders,
+        daemons: Daemons,
+        restarts: Restarts,
         tools: Tools,
         restorers: Sequence[Restorer],
-        scheduler: Scheduler | None,
     ) -> None:
         self._engine = engine
         self._node = engine.node
@@ -60,10 +55,8 @@ class Resets:
         self._holders = holders
         self._restorers = restorers
         self._tools = tools
-        self._daemons = Daemons(engine.node, self._tools, scheduler)
-        self._is_finishing = False
-        self._retry_at = 0.0
-        self._node.is_in_reset = bool(self._daemons.stopped.services)
+        self._daemons = daemons
+        self._restarts = restarts
 
     def obstacle(self) -> str | None:
         """Why no reset can work. A read-only sysfs is how a site forbids them, also by nvidia-smi. This can block."""
@@ -105,96 +98,6 @@ class Resets:
                 await verify.require_recovered(self._engine, cards, plan.bus_ids)
             return plan.bus_ids
 
-    def service_of(self, entity: Entity) -> str | None:
-        """The daemon that is meant when an incident of this entity asks for a restart."""
-        node = self._node
-        if entity.kind != GPU:
-            return SERVICES.get(entity)
-        if node.latest(entity, VIRTUAL_MODE, node.parts.now) == VGPU_GUEST:
-            return "gridd"
-        return MANAGER.name if MANAGER_ENTITY in node.present else None
-
-    async def restart_resets_gpus(self, name: str) -> bool:
-        return name == MANAGER.name and await find_switches(self._engine) is Switches.HOPPER
-
-    async def restart_service(self, name: str, timeout_s: float) -> None:
-        """It need not be running."""
-        if name not in RESTARTABLE:
-            raise Refusal(Code.INVALID, f"only {', '.join(RESTARTABLE)} can be restarted")
-        situation = await self.observe()
-        usual = RunBy.DRIVER_CONTAINER if situation.has_driver_container else RunBy.SYSTEMD
-        stops = stops_of({name: situation.census.daemons.get(name, usual)}, (), situation.switches)
-        if stops.owes_reset:
-            await self.reset((), timeout_s, whole_node=True)
-            return
-        if name == MANAGER.name and situation.has_guests:
-            raise Refusal(Code.NOT_SUPPORTED, "Fabric Manager is not restarted while virtual machines may depend on it")
-        with self._cards.operation(f"the restart of {DAEMONS[name].program}", timeout_s):
-            self._require_idle(stops, situation.census)
-            await self._daemons.require_systemd(stops, self._cards.deadline)
-            await self._engine.change(lambda node: _with_stopped(node.definitions, stops))
-            with self._cards.announced("restart", ()):
-                async with verify.health_held(self._engine), self._cards.driver_closed(), self._started_afterwards():
-                    await self._daemons.stop(self._cards.deadline)
-
-    async def stop_daemons(self, timeout_s: float) -> list[str]:
-        """For work on a detached driver. They start again with `start_daemons`, or else after the attach."""
-        with self._cards.operation("the stop of the driver's daemons", timeout_s):
-            if not self._node.definitions.is_driver_detached:
-                raise Refusal(Code.CONFLICT, "the daemons are stopped only while the driver is detached")
-            await self._require_no_guests()
-            situation = await self.observe()
-            if blind_spot := situation.census.blind_spot:
-                raise Refusal(Code.NO_PERMISSION, f"the daemons cannot be found, as {blind_spot}")
-            running = situation.census.daemons
-            on_host = {name: by for name, by in running.items() if by not in (RunBy.POD, RunBy.DRIVER_CONTAINER)}
-            services = {name: by for name, by in on_host.items() if name != SUBNET_MANAGER.name}
-            persistent = [bus_id for bus_id, card in situation.cards.items() if card.is_persistent and services]
-            stops = replace(stops_of(services, persistent, situation.switches), lasts_for_detach=True)
-            await self._daemons.require_systemd(stops, self._cards.deadline)
-            self._require_idle(stops, situation.census)
-            await self._engine.change(lambda node: _with_stopped(node.definitions, stops))
-            with self._cards.announced("stop", ()):
-                await self._daemons.stop(self._cards.deadline)
-            return sorted(self._daemons.stopped.services)
-
-    async def start_daemons(self, timeout_s: float) -> list[str]:
-        with self._cards.operation("the start of the driver's daemons", timeout_s):
-            names = sorted(self._daemons.stopped.services)
-            await self._engine.rescan()  # The module may have been loaded a moment ago.
-            with self._cards.announced("start", ()):
-                await self._start_all()
-            return names
-
-    def finish_interrupted(self, now: float, part: str) -> bool:
-        """Start what an earlier operation has left stopped. Returns whether that is under way."""
-        has_paused_pods = (
-            self._daemons.scheduler and self._node.definitions.value(PODS_PAUSED) and now >= self._retry_at
-        )
-        if not self._is_finishing and not self._is_kept_stopped and (self._daemons.has_any_to_start or has_paused_pods):
-            self._is_finishing = True
-            self._retry_at = now + RETRY_S
-            self._engine.spawn(self._finish(), part)
-        elif not self._is_finishing:
-            self._node.is_in_reset = False
-        return self._is_finishing
-
-    async def _finish(self) -> None:
-        try:
-            # A failure is in the journal, or is tried again.
-            with suppress(Refusal), self._cards.operation("the start of the driver's daemons", START_S):
-                if self._daemons.stopped.services:
-                    async with verify.health_held(self._engine), self._cards.driver_closed():
-                        await self._start_all()
-                else:
-                    await self._start_all()
-        finally:
-            self._is_finishing = False
-
-    @property
-    def _is_kept_stopped(self) -> bool:
-        return self._daemons.stopped.lasts_for_detach and self._node.definitions.is_driver_detached
-
     # Before anything is changed.
 
     async def observe(self) -> Situation:
@@ -227,19 +130,6 @@ class Resets:
     async def require_systemd(self, plan: ResetPlan) -> None:
         await self._daemons.require_systemd(plan.stops, self._cards.deadline)
 
-    def _require_idle(self, stops: Stopped, census: Census) -> None:
-        if any(DAEMONS[name].serves_jobs for name in stops.services):
-            self._cards.require_free(self._node.host.cards, census.jobs, census.blind_spot)
-
-    async def _require_no_guests(self) -> None:
-        """Their jobs are in no census. This comes before each refusal that leaves the daemons to the client."""
-        census = await self._holders.census()
-        may_run = MANAGER.name in census.daemons or census.blind_spot
-        has_any = has_guests(self._node) or VGPU_MANAGER.name in census.daemons
-        if may_run and has_any and await find_switches(self._engine) is not Switches.NONE:
-            advice = "end them, and stop it yourself"
-            raise Refusal(Code.IN_USE, f"virtual machines may depend on Fabric Manager: {advice}")
-
     def _before_reset(self, plan: ResetPlan, node: Node) -> Definitions:
         new = with_plan(node.definitions, plan)
         for bus_id in plan.bus_ids:
@@ -265,11 +155,12 @@ class Resets:
                 for bus_id in plan.bus_ids:
                     await self._reset_on_bus(bus_id)
             else:
-                await self._reset_by_smi(plan.bus_ids, is_all=plan.method is Method.ALL)
+                is_all = plan.method is Method.ALL
+                await reset_by_smi(self._engine, self._cards, self._tools, plan.bus_ids, is_all)
 
     @asynccontextmanager
     async def _released(self, plan: ResetPlan) -> AsyncIterator[None]:
-        async with AsyncExitStack() as until_started, self._started_afterwards():
+        async with AsyncExitStack() as until_started, self._restarts.started_afterwards():
             if plan.pauses_pods:
                 await self._daemons.pause_pods()
                 await self._wait_for_pods(plan)
@@ -326,84 +217,8 @@ class Resets:
                 await cards.bind(bus_id)
                 end_reset(self._node, bus_id)
 
-    async def _reset_by_smi(self, bus_ids: Collection[str], is_all: bool) -> None:
-        selection = () if is_all else ("-i", ",".join(bus_ids))
-        try:
-            async with self._cards.driver_closed():
-                await self._tools.run(NVIDIA_SMI, "-r", *selection, deadline=self._cards.deadline)
-                self._engine.read_kernel_log()  # What was logged before the reset ends with it.
-                self._engine.step()
-                self._node.on_reset(bus_ids, is_all)
-        except Refusal:
-            if is_all and self._daemons.stopped.owes_reset:
-                self._node.amend(partial(_after_fabric_reset, False))
-            raise
-        if is_all:
-            self._node.amend(partial(_after_fabric_reset, True))
-
-    @asynccontextmanager
-    async def _started_afterwards(self) -> AsyncIterator[None]:
-        """Not when the engine stops, which has no time for it. The next one does it."""
-        try:
-            yield
-        except Refusal as refusal:
-            try:
-                if not self._is_kept_stopped:
-                    await self._start_all()
-            except Refusal as second:
-                raise Refusal(refusal.code, f"{refusal}. After that, {second}") from None
-            raise
-        if not self._is_kept_stopped:
-            await self._start_all()
-
-    async def _start_all(self) -> None:
-        stopped = self._daemons.stopped
-        failures = await self._make_up_for_reset() if stopped.owes_reset else []
-        failures += await self._daemons.start()
-        failures += await self._daemons.resume_pods()
-        if stopped.services:
-            await self._engine.rescan()  # So that health knows that they run.
-        if failures:
-            raise Refusal(Code.OPERATION_FAILED, "; ".join(failures))
-
-    async def _make_up_for_reset(self) -> list[str]:
-        """From Hopper on, a Fabric Manager that has stopped may start only after a reset. Returns what failed."""
-        cards = self._cards
-        cards.deadline = max(cards.deadline, time.monotonic() + START_S)
-        try:
-            if await self._daemons.is_active(MANAGER.name, cards.deadline):
-                if not self._daemons.stopped.has_manager_stopped:
-                    return []
-                census = await self._holders.census()  # Someone else has started it, as a driver's package does.
-                if census.blind_spot or any(job.bus_ids for job in census.jobs):
-                    raise Refusal(Code.IN_USE, "Fabric Manager was started without a reset, and the node is not idle")
-            await self._daemons.stop(cards.deadline)  # The others may not have been reached.
-            await self._reset_by_smi([binding.bus_id for binding in self._node.host.bound], is_all=True)
-        except Refusal as refusal:
-            self._node.amend(partial(_after_fabric_reset, False))
-            return [str(refusal)]
-        return []
-
 
 def with_plan(old: Definitions, plan: ResetPlan) -> Definitions:
     """With what it stops, so that the next engine would start that again."""
-    new = _with_stopped(old, plan.stops)
+    new = with_stopped(old, plan.stops)
     return new.with_value(PODS_PAUSED, True) if plan.pauses_pods else new
-
-
-def _with_stopped(old: Definitions, more: Stopped) -> Definitions:
-    """Always a new object. That is written, which shows that the disk takes writes."""
-    stopped = old.value(STOPPED)
-    both = Stopped(
-        stopped.services | more.services,
-        stopped.persistent | more.persistent,
-        stopped.owes_reset or more.owes_reset,
-        stopped.lasts_for_detach or more.lasts_for_detach,
-        stopped.has_manager_stopped,
-    )
-    return replace(old.with_value(STOPPED, both))
-
-
-def _after_fabric_reset(has_worked: bool, old: Definitions) -> Definitions:
-    new = old.with_value(STOPPED, replace(old.value(STOPPED), owes_reset=False))
-    return new.with_value(FABRIC_LACKS_RESET, not has_worked)

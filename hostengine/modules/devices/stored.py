@@ -1,6 +1,6 @@
 """What is stored of the operations that are not over, so that the next engine can finish them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hostengine.core.definitions import Definitions
 from hostengine.core.documents import Document, Table
@@ -87,3 +87,16 @@ def is_persistence_paused(definitions: Definitions, bus_id: str) -> bool:
 def is_resetting(definitions: Definitions, bus_id: str) -> bool:
     """Or is handed over, which the card returns from in the same way."""
     return bus_id in definitions.rows(RESETS) or bus_id in definitions.rows(HANDED_OVER)
+
+
+def with_stopped(old: Definitions, more: Stopped) -> Definitions:
+    """Always a new object. That is written, which shows that the disk takes writes."""
+    stopped = old.value(STOPPED)
+    both = Stopped(
+        stopped.services | more.services,
+        stopped.persistent | more.persistent,
+        stopped.owes_reset or more.owes_reset,
+        stopped.lasts_for_detach or more.lasts_for_detach,
+        stopped.has_manager_stopped,
+    )
+    return replace(old.with_value(STOPPED, both))

@@ -8,9 +8,11 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from dcgmi_py import memfd
 from dcgmi_py.fabric import DRIVER_ROOTS
 from hostengine.core.errors import Code, Refusal
 
+OUTPUT_BYTES = 2**20
 NVIDIA_SMI = "nvidia-smi"
 SYSTEMCTL = "systemctl"
 POLL_S = 0.05
@@ -55,7 +57,8 @@ class Tools:
         command = [sys.executable, "-P", "-m", "hostengine.programs.host_tool", str(self._root), str(os.getpid())]
         command += [str(self._lock), program.folder, program.path, *arguments]
         try:
-            with open(os.memfd_create(name), "rb") as output:  # A pipe would end the program with the engine.
+            # A pipe would end the program with the engine.
+            with open(memfd.create_fixed(name, OUTPUT_BYTES), "rb") as output:
                 process = subprocess.Popen(
                     command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
                 )
@@ -63,7 +66,7 @@ class Tools:
                     if time.monotonic() > deadline:
                         raise Refusal(Code.NO_ANSWER, f"the time is up, and `{name} {' '.join(arguments)}` still runs")
                     await asyncio.sleep(POLL_S)
-                output.seek(0)
-                return process.returncode, " ".join(output.read(400).decode(errors="replace").split())
+                start = os.pread(output.fileno(), 400, 0).rstrip(b"\0")
+                return process.returncode, " ".join(start.decode(errors="replace").split())
         except OSError as error:
             raise Refusal(Code.NO_ANSWER, f"cannot start {name}: {error}") from None

@@ -1,11 +1,10 @@
 """The tests, and how the parameters of a request or of a file become their settings."""
 
 from collections.abc import Iterable, Mapping
-from difflib import get_close_matches
 from typing import NamedTuple
 
 from hostengine import worker
-from hostengine.core.errors import Code, Refusal, quoted, require_range
+from hostengine.core.errors import Code, Refusal, closest, quoted, require_range
 from hostengine.modules.diagnostics import dcgm_keys
 from hostengine.worker import Test
 from hostengine.worker.catalogue import Number, Parameter, Setting
@@ -65,8 +64,8 @@ def parse(given: Given) -> Parsed:
     for name in parsed.unused:
         if not dcgm_keys.is_known(name):
             ours = [f"{test.name}.{key}" for test in TESTS.values() for key in test.parameters]
-            matches = get_close_matches(name[:100], [*ours, *dcgm_keys.KEYS], 1, 0.8)
-            guess = f". Is it {matches[0]}?" if matches else ""
+            likely = closest(name, [*ours, *dcgm_keys.KEYS])
+            guess = f". Is it {likely}?" if likely else ""
             raise Refusal(Code.INVALID, f"there is no parameter {quoted(name)}: `diag --tests` lists them{guess}")
     return parsed
 

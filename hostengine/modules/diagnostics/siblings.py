@@ -1,7 +1,6 @@
 """Names a GPU that is much slower than the others of its model in the same run."""
 
 from collections.abc import Iterator, Mapping
-from statistics import median_high
 from typing import NamedTuple
 
 from dcgmi_py.types import Finding
@@ -22,6 +21,8 @@ class Sibling(NamedTuple):
 
 
 def find_lag(own: Sibling, others: list[Sibling], settings: SettingsOfTest) -> Iterator[Finding]:
+    from statistics import median_high
+
     tolerance = _tolerance(settings)
     for figure, value in own.figures.items():
         kind = _kind(figure, settings)

@@ -10,9 +10,10 @@ from hostengine.core.node import Node
 from hostengine.core.remembered import MISSING
 from hostengine.modules.health import expected
 from hostengine.rules import FAILURE, WARNING, Incident, IncidentKey
-from hostengine.rules.causes import declare_cause, explains, same_key
+from hostengine.rules.causes import declare_cause, explains, relations, same_key
 from hostengine.rules.declaration import HOLD_S
 
+_SHORTFALLS = (expected.TOO_FEW, expected.ABSENT)
 # What a GPU that leaves the bus shows, on itself and on its PCIe link. A fault of its memory is still one of its own.
 _SILENCE = ("no_answer", "unreadable", "recovery_action", "xid_154", MISSING, "nvlink_down", "nvlink_fabric")
 _BAD_LINK = ("pcie_replays", "pcie_narrowed", "pcie_slowed", "no_pcie_data")
@@ -26,8 +27,12 @@ def find_causes(node: Node, incidents: Iterable[Incident], now: float) -> dict[I
     placed = {each.key: _placed(each) for each in incidents if not each.is_injected}
     oldest_first = sorted(placed, key=lambda key: placed[key].since or 0)
     direct: dict[IncidentKey, IncidentKey] = {}
+    candidates: dict[tuple[str, str], list[IncidentKey]] = {}  # For all effects of one name and rule.
     for effect in reversed(oldest_first):  # Of two that explain each other, the older is the cause.
-        for cause in oldest_first:
+        names = (placed[effect].name, placed[effect].rule)
+        if names not in candidates:
+            candidates[names] = [key for key in oldest_first if _may_be_cause(placed[key], placed[effect])]
+        for cause in candidates[names]:
             if _root(direct, cause) != effect and _is_cause(node, placed[cause], placed[effect], now):
                 direct[effect] = cause
                 break
@@ -47,6 +52,11 @@ def _root(direct: dict[IncidentKey, IncidentKey], key: IncidentKey) -> IncidentK
     return key
 
 
+def _may_be_cause(cause: Incident, effect: Incident) -> bool:
+    """By their names alone, so that many incidents of one kind are not all held against each other."""
+    return cause.name == MISSING or effect.name in _SHORTFALLS or bool(relations(cause, effect))
+
+
 def _is_cause(node: Node, cause: Incident, effect: Incident, now: float) -> bool:
     if cause.is_quiet or (cause.severity is WARNING and effect.severity is FAILURE):  # The failure would not page.
         return False
@@ -55,7 +65,7 @@ def _is_cause(node: Node, cause: Incident, effect: Incident, now: float) -> bool
         return False
     if cause.name == MISSING and effect.entity and cause.entity in (effect.entity, effect.entity.parent):
         return True
-    if effect.name in (expected.TOO_FEW, expected.ABSENT):
+    if effect.name in _SHORTFALLS:
         return _explains_shortfall(node, cause, effect, now)
     return explains(node, cause, effect)
 

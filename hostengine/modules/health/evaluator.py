@@ -5,49 +5,46 @@ from dataclasses import dataclass, field, replace
 from math import inf
 
 from hostengine.core.entity import GPU, Entity, State
-from hostengine.core.fields import FIELDS, Missing, Value
+from hostengine.core.fields import Missing, Value
 from hostengine.core.node import Node
-from hostengine.core.scans import Scanned
 from hostengine.modules.health import incidents
 from hostengine.modules.health.documents import COUNTERS, CountersAtStop, HealthWatch
+from hostengine.modules.health.results import EntityResults, Outcome, combine
+from hostengine.modules.health.schedule import Schedule
 from hostengine.modules.health.surroundings import surroundings_of
 from hostengine.modules.health.watches import ALWAYS_WATCHED, covered_by, fields_of, required_system, rules_under
 from hostengine.rules import FAILURE, RULES, Evidence, Examination, Incident, Rule, RuleHistory, counters_of, run_rule
 from hostengine.rules.declaration import HOLD_S
+from hostengine.rules.surroundings import Surroundings
 
-HARMLESS = (Missing.NOT_SUPPORTED, Missing.NO_PERMISSION)  # Reasons that say nothing against the entity.
-IDLE_S = 5.5  # Rules run this often without a scan. It is a little more than the time between two scans.
-STEADY_S = 30  # Likewise while scans bring the same values, which have passed. A rise is counted from the last run.
 STORE_S = 300  # The rises of an entity's counters are stored once in each such span at most.
 
 
 @dataclass
-class EntityResults:
-    """Of one round of a watch."""
-
-    incidents: list[Incident] = field(default_factory=list)
-    checked: set[str] = field(default_factory=set)  # The systems that have a verdict.
-    unchecked: list[tuple[Rule, Missing]] = field(default_factory=list)
-    failed_rules: list[Rule] = field(default_factory=list)  # They raised an exception.
-    passed_values: Mapping[int, Value] | None = None  # Set if the rules would pass these again at any later time.
-
-
-@dataclass
 class WatchedEntity:
-    systems: set[str] = field(default_factory=set)  # As the watches name them.
-    rules: list[Rule] = field(default_factory=list)
-    fields: tuple[int, ...] = ()
+    systems: set[str]  # As the watches name them.
+    rules: list[Rule]
+    fields: tuple[int, ...]
+    interval_s: float  # The shortest of any system.
+    schedule: Schedule
+    results: EntityResults | None  # The latest.
     counters: dict[str, tuple[int, ...]] = field(default_factory=dict)  # By system, as is the next.
     histories: dict[str, RuleHistory] = field(default_factory=dict)
-    results: EntityResults | None = None  # The latest.
-    judged_from: object = None  # What those were made from, and when.
-    judged_scan: Scanned | None = None
-    judged_at: float = -inf
-    passes_until: float = -inf  # Of a GPU: when the watch's next samples are due.
+    outcomes: dict[str, Outcome] = field(default_factory=dict)  # By rule.
+
+    @property
+    def is_sound(self) -> bool:
+        """Nothing is amiss or undecided."""
+        if not self.results or self.results.incidents or self.results.failed_rules:
+            return False
+        return not any(history.true_since for history in self.histories.values())
 
     @property
     def totals(self) -> dict[int, float]:
-        return {counter: total for history in self.histories.values() for counter, total in history.totals.items()}
+        totals: dict[int, float] = {}
+        for system in self.counters:
+            totals |= self.histories[system].totals
+        return totals
 
 
 class Evaluator:
@@ -75,46 +72,19 @@ class Evaluator:
         if watched:
             watched.histories = {system: RuleHistory(old.interval_s) for system, old in watched.histories.items()}
             watched.results = None
+            watched.schedule = Schedule(self._node, entity, watched.rules)
             self._drop_totals(entity)
 
-    def evaluate(self, entity: Entity, now: float) -> list[Incident]:
-        """One round of the watch, on the cached values."""
+    def evaluate(self, now: float) -> dict[Entity, list[Incident]]:
+        """One round of the watches, on the cached values. Returns the entities that have incidents."""
         self._first_round = min(self._first_round, now)
-        watched = self.watched.get(entity)
-        if not watched:
-            return []
-        scan = self._node.scans.get(entity)
-        facts = (self._node.describe(entity), self._node.injected(entity, now))
-        if watched.results and facts == watched.judged_from and _results_hold(entity, watched, scan, now):
-            return watched.results.incidents
-        watched.judged_from = facts
-        watched.judged_scan = scan
-        watched.judged_at = now
-        values = {field_id: self._node.latest(entity, field_id, now) for field_id in watched.fields}
-        # After a pause of the engine, the last results stand until there are fresh values.
-        is_behind = self._node.is_catching_up(now) and Missing.STALE in values.values()
-        is_behind |= self._node.is_in_reset and entity.kind == GPU
-        if not watched.results or not is_behind:
-            self._note_counters(entity, watched, values, now)
-            self._store_changed_totals(entity, watched.totals, now)
-            if not watched.results or watched.results.passed_values != values or entity in self._node.injections:
-                watched.results = self._run_watch(entity, watched, values, now)
-        if entity.kind == GPU:
-            watched.passes_until = self._next_samples_at(entity, watched, values)
-        return watched.results.incidents
-
-    def _next_samples_at(self, gpu: Entity, watched: WatchedEntity, values: Mapping[int, Value]) -> float:
-        """A sound GPU is judged once in each interval. One with anything amiss or undecided is judged in each round."""
-        histories = watched.histories.values()
-        results = watched.results
-        if not results or results.incidents or results.failed_rules or any(each.true_since for each in histories):
-            return -inf
-        interval_s = min((each.interval_s for each in histories), default=inf)
-        polled = (
-            each for each, value in values.items() if not isinstance(value, Missing) and not FIELDS[each].is_lasting
-        )
-        oldest = min((self._node.sampled_at(gpu, field_id) for field_id in polled), default=-inf)
-        return (oldest // interval_s + 1) * interval_s if oldest > -inf else -inf
+        found = {}
+        for entity, watched in self.watched.items():
+            if watched.schedule.is_due(now):
+                self._look_at(entity, watched, now)
+            if watched.results and watched.results.incidents:
+                found[entity] = watched.results.incidents
+        return found
 
     def examine(self, entity: Entity, values: Mapping[int, Value], now: float) -> Examination:
         """A single look at fresh values with every rule, and with what a watch knows of their past."""
@@ -141,9 +111,9 @@ class Evaluator:
         """A single look at the cached values. Of a rule that a watch runs, it has only the gaps."""
         if self._node.describe(entity).state is not State.OK:
             return Examination([], [], {}, [])
-        values = {field_id: self._node.latest(entity, field_id, now) for field_id in fields_of(_rules_of(entity))}
+        values = self._node.latest_of(entity, fields_of(_rules_of(entity)), now)
         look = self.examine(entity, values, now)
-        watched = {rule.name for rule in self.watched.get(entity, WatchedEntity()).rules}
+        watched = {rule.name for rule in self.watched[entity].rules} if entity in self.watched else set()
         return look._replace(incidents=[incident for incident in look.incidents if incident.name not in watched])
 
     def has_judged(self, entity: Entity, rule: str, now: float) -> bool:
@@ -187,22 +157,38 @@ class Evaluator:
             self._node.amend(lambda definitions: definitions.without_rows(COUNTERS, entity.path))
 
     def _plan(self, entity: Entity, watches: list[HealthWatch]) -> WatchedEntity:
-        before = self.watched.get(entity) or WatchedEntity()
+        before = self.watched.get(entity)
         intervals: dict[str, float] = {}
         for watch in watches:
             for system in (*watch.systems, ALWAYS_WATCHED):
                 intervals[system] = min(watch.interval_s, intervals.get(system, inf))
         systems = {system for watch in watches for system in watch.systems}
         rules = [rule for rule in rules_under(systems) if rule.kind == entity.kind]
-        watched = WatchedEntity(systems, rules, fields_of(rules), results=before.results)
-        if watched.results:  # There may be other rules now.
-            watched.results.passed_values = None
+        shortest_s = min((intervals[rule.system] for rule in rules), default=inf)
+        schedule = Schedule(self._node, entity, rules)
+        results = before.results if before else None
+        watched = WatchedEntity(systems, rules, fields_of(rules), shortest_s, schedule, results)
+        histories = before.histories if before else {}
         for system in {rule.system for rule in rules}:
-            history = before.histories.get(system) or RuleHistory()
+            history = histories.get(system) or RuleHistory()
             history.interval_s = intervals[system]
             watched.histories[system] = history
-            watched.counters[system] = counters_of(system, entity.kind)
+            if counters := counters_of(system, entity.kind):
+                watched.counters[system] = counters
         return watched
+
+    def _look_at(self, entity: Entity, watched: WatchedEntity, now: float) -> None:
+        node = self._node
+        values = node.latest_of(entity, watched.fields, now)
+        # After a pause of the engine, the last results stand until there are fresh values.
+        is_behind = node.is_catching_up(now) and Missing.STALE in values.values()
+        is_behind |= node.is_in_reset and entity.kind == GPU
+        if watched.results and is_behind:
+            return
+        self._note_counters(entity, watched, values, now)
+        self._store_changed_totals(entity, watched.totals, now)
+        self._run_rules(entity, watched, values, now)
+        watched.schedule.plan_next_look(watched.fields, watched.interval_s, watched.is_sound, now)
 
     def _note_counters(self, entity: Entity, watched: WatchedEntity, values: Mapping[int, Value], now: float) -> None:
         stored = self._counters_at_stop.get(entity.path)
@@ -211,100 +197,81 @@ class Evaluator:
             # Errors during a longer stop may be older than their hold.
             if now - stopped_at >= HOLD_S or stored.binding_id != self._node.describe(entity).binding_id:
                 stored = None
-        for system, history in watched.histories.items():
-            counters = watched.counters[system]
+        for system, counters in watched.counters.items():
+            history = watched.histories[system]
             if stored and (entity, system) not in self._resumed:
                 self._resumed.add((entity, system))
                 totals = {counter: total for counter, total in stored.totals.items() if counter in counters}
                 history.resume(totals, stored.time)
             history.note(values, counters, now)
 
-    def _run_watch(
-        self, entity: Entity, watched: WatchedEntity, values: Mapping[int, Value], now: float
-    ) -> EntityResults:
-        node = self._node
-        answers = node.describe(entity).state is State.OK
-        injected = node.injected(entity, now)
-        surroundings = surroundings_of(node, entity, values, now)
-        results = EntityResults()
-        gaps: dict[str, dict[int, Missing]] = {}  # By system.
-        needs_change = answers
-        for rule in watched.rules:
-            history = watched.histories[rule.system]
-            old = self._open_incident(entity, rule.name)
-            evidence = Evidence(
-                values,
-                history,
-                now,
-                node=node,
-                entity=entity,
-                surroundings=surroundings,
-                is_watched=True,
-                was_raised=bool(old),
-                was_failure=old is not None and old.severity is FAILURE,
-            )
-            result = run_rule(rule, entity, evidence, node)
-            incident = old if result.has_failed else _next_incident(old, result.incident, evidence)
-            if incident:
-                results.incidents.append(incident)
-            if result.has_failed or evidence.has_read_node or not rule.needs_change:
-                needs_change = False
-            if result.has_failed:
-                results.failed_rules.append(rule)
-                results.unchecked.append((rule, Missing.FAILED))
-            elif answers:  # An entity that does not answer has an incident for that, and none for each gap.
-                _note_gaps(rule, evidence, results, gaps)
+    def _run_rules(self, entity: Entity, watched: WatchedEntity, values: Mapping[int, Value], now: float) -> None:
+        rules = watched.schedule.due_rules(values, now)
+        surroundings = surroundings_of(self._node, entity, values, now) if rules else None
+        before = watched.outcomes
+        watched.outcomes = before | {
+            rule.name: self._run_rule(rule, entity, values, surroundings, now) for rule in rules
+        }
+        if not watched.results or not before or watched.outcomes != before:
+            answers = self._node.describe(entity).state is State.OK
+            watched.results = combine(entity, watched.outcomes.values(), answers)
 
-            # A drill is judged beside the real values, so that it cannot hide a real fault.
-            if answers and injected.keys() & rule.fields:
-                drill = Evidence(
-                    values, history, now, node=node, entity=entity, surroundings=surroundings, injected=injected
-                )
-                drilled = run_rule(rule, entity, drill, node).incident
-                if drilled:
-                    results.incidents.append(incidents.as_drill(drilled))
-        results.incidents += [incidents.of_gaps(entity, system, unread) for system, unread in gaps.items()]
-        results.checked -= {rule.system for rule in results.failed_rules}
-        if needs_change and not results.incidents:
-            results.passed_values = values
-        return results
+    def _run_rule(
+        self, rule: Rule, entity: Entity, values: Mapping[int, Value], surroundings: Surroundings | None, now: float
+    ) -> Outcome:
+        node = self._node
+        watched = self.watched[entity]
+        history = watched.histories[rule.system]
+        old = self._open_incident(entity, rule.name)
+        evidence = Evidence(
+            values,
+            history,
+            now,
+            node=node,
+            entity=entity,
+            surroundings=surroundings,
+            is_watched=True,
+            was_raised=bool(old),
+            was_failure=old is not None and old.severity is FAILURE,
+        )
+        result = run_rule(rule, entity, evidence, node)
+        incident = old if result.has_failed else _next_incident(old, result.incident, evidence.gaps, now)
+        watched.schedule.note(rule, not result.has_failed and evidence.is_timeless and _is_settled(old, incident, now))
+        found = [incident] if incident else []
+
+        # A drill is judged beside the real values, so that it cannot hide a real fault.
+        injected = node.injected(entity, now)
+        if injected and injected.keys() & rule.fields and node.describe(entity).state is State.OK:
+            drill = Evidence(
+                values, history, now, node=node, entity=entity, surroundings=surroundings, injected=injected
+            )
+            drilled = run_rule(rule, entity, drill, node).incident
+            if drilled:
+                found.append(incidents.as_drill(drilled))
+        return Outcome(rule, found, result.has_failed, evidence.is_judged, evidence.gaps, evidence.are_gaps_reported)
 
 
 def _rules_of(entity: Entity) -> list[Rule]:
     return [rule for rule in RULES.values() if rule.kind == entity.kind]
 
 
-def _results_hold(entity: Entity, watched: WatchedEntity, scan: Scanned | None, now: float) -> bool:
-    """Whether running the rules now could give nothing new."""
-    if entity.kind == GPU:
-        return now < watched.passes_until
-    has_passed = watched.results is not None and watched.results.passed_values is not None
-    if has_passed and scan and watched.judged_scan and scan.values == watched.judged_scan.values:
-        is_fresh = now < scan.time + IDLE_S
-        return is_fresh and now < watched.judged_at + STEADY_S
-    return scan is watched.judged_scan and now < watched.judged_at + IDLE_S
+def _is_settled(old: Incident | None, new: Incident | None, now: float) -> bool:
+    """The next run would start from what this one did, and no hold is running."""
+    if not old or not new:
+        return old is new
+    return old.severity is new.severity and max(old.held_until, new.held_until, new.rise_ends) <= now
 
 
-def _next_incident(old: Incident | None, new: Incident | None, evidence: Evidence) -> Incident | None:
+def _next_incident(
+    old: Incident | None, new: Incident | None, gaps: Mapping[int, Missing], now: float
+) -> Incident | None:
     """Missing data clears nothing, and a failure does not fade to a warning while it is held."""
     if not old:
         return new
-    is_held = evidence.now < old.held_until
+    is_held = now < old.held_until
     if not new:
-        is_unread = any(reason is not Missing.NOT_SUPPORTED for reason in evidence.gaps.values())
+        is_unread = any(reason is not Missing.NOT_SUPPORTED for reason in gaps.values())
         return old if is_held or is_unread else None
     if is_held and old.severity is FAILURE:
         return replace(new, severity=FAILURE)
     return new
-
-
-def _note_gaps(rule: Rule, evidence: Evidence, results: EntityResults, gaps: dict[str, dict[int, Missing]]) -> None:
-    unread = {field_id: reason for field_id, reason in evidence.gaps.items() if reason not in HARMLESS}
-    if unread and not evidence.are_gaps_reported:
-        gaps.setdefault(rule.system, {}).update(unread)
-    if unread or evidence.is_judged:  # A gap is a warning, so the system has a verdict.
-        results.checked.add(rule.system)
-    if Missing.NO_PERMISSION in evidence.gaps.values():
-        results.unchecked.append((rule, Missing.NO_PERMISSION))
-    elif not unread and not evidence.is_judged:
-        results.unchecked.append((rule, Missing.NOT_SUPPORTED))

@@ -46,7 +46,10 @@ KERNEL_ERRORS: dict[str, FatalKernelError] = {
 
 
 class Faults:
-    """A logged fault is open for one binding of its card. A rule's is until its field reads 0 or the node reboots."""
+    """A logged fault is open for one binding of its card.
+
+    A rule's is until the node reboots, or its field reads 0 and its incident has gone. That lags, as during a reset.
+    """
 
     def __init__(self, node: Node, started: float) -> None:
         self._node = node
@@ -56,8 +59,13 @@ class Faults:
         known = node.definitions.boot.ids.gpus
         self._earlier_bindings = {gpu.bus_id: node.binding_id(Binding(gpu.bus_id, gpu.inode)) for gpu in known}
         self._is_first_start = not node.definitions.slots
+        self._standing: set[tuple[str, str]] = set()  # The UUID and the rule of each curable incident since `update`.
         self._tell_core()
         node.xids.restore(node.open_faults)
+
+    @property
+    def has_any(self) -> bool:
+        return bool(self._faults)
 
     def add_xid(self, raised: Raised) -> None:
         sighting = raised.sighting
@@ -141,6 +149,7 @@ class Faults:
                 del self._faults[number]
             else:
                 self._faults[number] = fault
+        self._standing.clear()
 
     def escalate(self, incident: Incident, time: float) -> Incident:
         """Remember a curable failure, and ask for service if a failure keeps returning."""
@@ -150,6 +159,7 @@ class Faults:
         uuid = self._node.occupant(entity.key) or ""
         same = [f for f in self._faults.values() if (f.uuid, f.name, f.xid) == (uuid, incident.name, incident.xid)]
         if incident.name in CURABLE:
+            self._standing.add((uuid, incident.name))
             fault = next((fault for fault in same if fault.open_during == self._node.boot_id), None)
             if not fault:
                 fault = Fault(uuid, incident.name, None, FAILURE, self._node.boot_id, time, time)
@@ -233,7 +243,8 @@ class Faults:
             return gpu is not None and node.latest(gpu.entity, field, now) == 0
 
         if fault.name in CURABLE:
-            return fault.open_during != node.boot_id or reads_zero(CURABLE[fault.name])
+            is_cured = reads_zero(CURABLE[fault.name]) and (fault.uuid, fault.name) not in self._standing
+            return is_cured or fault.open_during != node.boot_id
         if fault.open_during not in [node.binding_id(binding) for binding in node.host.bound]:
             return True
         if fault.was_asked_for and reads_zero(RECOVERY):

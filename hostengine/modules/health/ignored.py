@@ -1,12 +1,11 @@
 """The incidents that the configuration file takes out of every verdict."""
 
 import re
-from difflib import get_close_matches
 from typing import NamedTuple
 
 from hostengine.core import problems
 from hostengine.core.entity import GPU
-from hostengine.core.errors import Code, Refusal, quoted
+from hostengine.core.errors import Code, Refusal, closest, quoted
 from hostengine.core.kernel_lines import MATCHERS
 from hostengine.core.keys import require_key
 from hostengine.core.names import find_present, kind_named
@@ -54,8 +53,8 @@ def parse_rule(rule: str, use: str = "that can be ignored") -> Ignorable:
     name, colon, subject = rule.partition(":")
     kinds = _kinds_by_name()
     if name not in kinds:
-        likely = get_close_matches(name, kinds, n=1, cutoff=0.8)
-        advice = f"did you mean {likely[0]}?" if likely else "give an incident's `rule`, such as gpu_hot or xid_63"
+        likely = closest(name, kinds)
+        advice = f"did you mean {likely}?" if likely else "give an incident's `rule`, such as gpu_hot or xid_63"
         raise _invalid(f"{quoted(rule)} is not a rule {use}: {advice}")
     if not colon:
         return Ignorable(rule, kinds[name])

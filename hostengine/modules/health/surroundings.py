@@ -96,8 +96,9 @@ class GpuSurroundings:
         links = cast(tuple[Link, ...] | Missing | None, values.get(LINKS.id))
         if isinstance(links, tuple):
             up = {link.number: _far_end(link) for link in links if link.is_up}
-            best = replace(best, links={**best.links, **up})
-        if best != old and best.model:
+            if not up.items() <= best.links.items():
+                best = replace(best, links={**best.links, **up})
+        if best is not old and best.model:
             bus_id = self._gpu.binding.bus_id
             self._node.amend(lambda definitions: definitions.with_row(BASELINES, bus_id, best))
 

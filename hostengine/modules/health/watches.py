@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterable, Sequence
 
 from hostengine.core.definitions import ALL_GPUS, Definitions
-from hostengine.core.entity import NVML_KINDS, Entity
+from hostengine.core.entity import GPU, NVML_KINDS, Entity
 from hostengine.core.errors import Code, Refusal, quoted, require_range
 from hostengine.core.node import Node
 from hostengine.core.plan import LiveWatch
 from hostengine.modules.health.documents import MAX_INTERVAL_S, MIN_INTERVAL_S, WATCHES, HealthWatch
 from hostengine.rules import RULES, Rule, all_systems
-from hostengine.rules.causes import is_needed_by
+from hostengine.rules.causes import is_needed_by_any
 
 ALWAYS_WATCHED = "driver"  # This system's rules run under any watch.
 DEFAULT_WATCH = HealthWatch(None, interval_s=5)
@@ -51,7 +51,8 @@ def others(node: Node, gpus: Collection[Entity] | None) -> list[Entity]:
     found = [entity for entity in node.present if entity.kind not in NVML_KINDS]
     if gpus is None:
         return found
-    return [entity for entity in found if any(is_needed_by(node, entity, gpu) for gpu in gpus)]
+    bus_ids = {gpu.key for gpu in gpus if gpu.kind == GPU}
+    return [entity for entity in found if is_needed_by_any(node, entity, bus_ids)]
 
 
 def covered_by(node: Node, group: int) -> list[Entity]:

@@ -198,12 +198,20 @@ class Jobs(Module):
         return list(self._allocations.get(self._node.describe(entity).uuid or "", ()))
 
     def evaluate(self, now: float) -> None:
+        if self._recorders or self._process_watches:
+            self._record(now)
+        else:
+            self.progress.evaluate({}, (), now)
+        if now >= self._store_at:
+            self._store_at = now + STORE_S
+            self._store()
+
+    def _record(self, now: float) -> None:
         node = self._node
         attached = {node.occupant(gpu.binding.bus_id): gpu for gpu in node.inventory.attached}
-        if self._recorders or self._process_watches:
-            for uuid, gpu in attached.items():
-                if uuid:
-                    self._take_samples(gpu, uuid, now)
+        for uuid, gpu in attached.items():
+            if uuid:
+                self._take_samples(gpu, uuid, now)
         recorded = {uuid for recorder in self._processes() for uuid in recorder.gpus} | self._tallies.keys()
         for uuid in recorded - attached.keys():
             if self._is_known_to_be_detached(uuid):
@@ -211,9 +219,6 @@ class Jobs(Module):
                     tally.interrupt(State.DETACHED, now)
         self.progress.evaluate({uuid: attached[uuid] for uuid in self._tallies if uuid in attached}, self._jobs, now)
         self._end_processes()
-        if now >= self._store_at:
-            self._store_at = now + STORE_S
-            self._store()
 
     def on_stop(self) -> None:
         self._store()

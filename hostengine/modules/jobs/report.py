@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from statistics import fmean
 
 from dcgmi_py import types
 from hostengine.core.fields import Missing
@@ -109,7 +108,7 @@ class _FigureMaker:
             return types.Range(min=None, max=None, mean=sum(map(_mean, gauges)))
         low = min(gauge.low for gauge in gauges)
         high = max(gauge.high for gauge in gauges)
-        return types.Range(min=low, max=high, mean=fmean(map(_mean, gauges)))
+        return types.Range(min=low, max=high, mean=sum(map(_mean, gauges)) / len(gauges))
 
     def _counters(self, name: str, field: int) -> list[CounterStats]:
         return [stats.counters[field] for stats in self._having(name, field, lambda stats: field in stats.counters)]
@@ -123,7 +122,7 @@ class _FigureMaker:
         if not counters:
             return None
         # The driver counts nanoseconds.
-        return fmean(min(100, counter.total / 1e7 / counter.seconds) for counter in counters)
+        return sum(min(100, counter.total / 1e7 / counter.seconds) for counter in counters) / len(counters)
 
     def _energy_j(self) -> float | None:
         measured = self._having("energy_j", ENERGY, lambda stats: _energy_j(stats) is not None)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from enum import Enum, auto
-from statistics import fmean, median
 from typing import NamedTuple
 
 BUSY_PERCENT = 90
@@ -99,6 +98,8 @@ def _activity(readings: Sequence[Reading]) -> Activity:
 
 
 def _pace(readings: Sequence[Reading]) -> Pace | None:
+    from statistics import fmean
+
     busy = [each for each in readings if (each.busy_percent or 0) >= BUSY_PERCENT]
     clocks = _known([each.clock_mhz for each in busy])
     if not clocks:
@@ -121,6 +122,8 @@ def _usual_events(readings: Sequence[Reading]) -> int:
 
 def lag_of(own: Pace, peers: Sequence[Pace]) -> Lag | None:
     """The peers are busy GPUs of the same model in the same job."""
+    from statistics import median
+
     usual_mhz = median(peer.clock_mhz for peer in peers)
     if own.clock_mhz >= SLOWER_IF_THROTTLED * usual_mhz:
         return None
@@ -133,6 +136,8 @@ def lag_of(own: Pace, peers: Sequence[Pace]) -> Lag | None:
 
 
 def _other_cause(own: Pace, peers: Sequence[Pace]) -> str | None:
+    from statistics import median
+
     if not own.clock_events & POWER_CAP:
         return "clocks_setting" if own.clock_events & CLOCKS_SETTING else "low_clock"
     limits = [peer.limit_w for peer in peers if peer.limit_w]

@@ -80,6 +80,10 @@ class ActionQueue:
         }
 
     @property
+    def is_empty(self) -> bool:
+        return not self._items
+
+    @property
     def failing(self) -> Counter[str]:
         pending = (item.pending for item in self._items)
         return Counter(each.action.type for each in pending if each.has_failed and not each.episode.is_drill)

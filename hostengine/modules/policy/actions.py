@@ -135,6 +135,8 @@ class Actions(Module):
         timestamp = self._now()
         for bus_id in self._resetter.slots_in_reset():  # Also one whose engine ended before it could report it.
             reset.remember(self._node, bus_id, timestamp)
+        if self._queue.is_empty and not self._node.parts.failures:
+            return
         for pending, reason in self._queue.drop_outdated(timestamp):
             self._report(pending, ActionOutcome.DROPPED, reason)
         # A part works again once the action that raised has been tried without raising, or is given up.

@@ -111,7 +111,7 @@ class CounterMonitor(FieldMonitor):
         self.reported_totals: dict[int, float] = {}  # A rise counts from these.
 
     def mark_reported(self) -> None:
-        self.reported_totals = self._history.totals
+        self.reported_totals = dict(self._history.totals)
 
     def _note(self, values: Mapping[int, Value], now: float) -> None:
         self._history.resume(self.reported_totals, now)

@@ -14,6 +14,7 @@ from typing import Any
 from hostengine.core.errors import quoted
 from hostengine.modules.policy.failure import ActionFailed
 from hostengine.programs import files, runner
+from hostengine.programs.starting import finish_start
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +44,9 @@ async def run(folder: Path, name: str, event: Mapping[str, Any]) -> str:
     path = await asyncio.to_thread(find, folder, name)
     command = [sys.executable, "-P", "-S", runner.__file__, str(os.getpid()), str(DEADLINE_S), str(path), *environment]
     loop = asyncio.get_running_loop()
+    start = loop.subprocess_exec(RunnerOutput, *command, cwd="/", start_new_session=True)
     try:
-        transport, received = await loop.subprocess_exec(RunnerOutput, *command, cwd="/", start_new_session=True)
+        transport, received = await finish_start(start)
     except OSError as error:
         raise ActionFailed(f"it cannot start: {error.strerror}") from None
     try:

@@ -4,6 +4,7 @@ import errno
 import gzip
 import json
 import os
+import stat
 import threading
 import zlib
 from collections.abc import Iterable
@@ -49,6 +50,8 @@ class Files:
 
     def read(self, name: str, lines: int | None = None) -> list[Any]:
         try:
+            if not stat.S_ISREG((self.path / name).stat().st_mode):
+                raise ValueError("it is not an ordinary file")
             with gzip.open(self.path / name) as file:
                 documents = [json.loads(line) for line in islice(file, lines)]
         except (OSError, EOFError, ValueError, zlib.error) as error:

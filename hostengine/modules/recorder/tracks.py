@@ -1,5 +1,6 @@
 """The last minutes of each GPU. They are copied from the cache, so they cost no reading and outlast a detach."""
 
+import sys
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
@@ -52,11 +53,13 @@ class Samples:
         return bool(self.values) and isnan(self.values[-1])
 
     def add(self, time: float, value: float) -> None:
-        if self.times and time // 1 <= self.times[-1] // 1 and not self.is_in_gap:
-            self.times[-1] = max(time, self.times[-1])
+        times = self.times
+        last = times[-1] if times else -inf
+        if time - time % 1 <= last and not self.is_in_gap:
+            times[-1] = max(time, last)
             self.values[-1] = value
         else:
-            self.times.append(max(time, self.times[-1]) if self.times else time)
+            times.append(time if time > last else last)
             self.values.append(value)
         self.read_at = time
 
@@ -64,7 +67,7 @@ class Samples:
         if self.values and not self.is_in_gap:
             self.times.append(time)
             self.values.append(nan)
-            self.reasons[time] = str(reason)
+            self.reasons[time] = sys.intern(str(reason))
 
     def since(self, start: float) -> "Samples":
         """A copy."""
@@ -110,20 +113,21 @@ class Track:
         return [*self._left, *self._present.values()]
 
     def copy_from(self, cached: Mapping[int, Series], state: State, now: float) -> None:
+        answers = state is State.OK
         for field in RECORDED:
             series = cached.get(field)
             samples = self.fields.get(field)
-            value = series.latest(now) if series else Missing.NO_SAMPLE
-            if series and not isinstance(value, str):
+            if series and now < series.expires and not isinstance(series.value, str):
                 if samples is None:
                     samples = self.fields[field] = Samples()
                 if series.time > samples.read_at:
-                    samples.add(series.time, value)
-            if samples and state is not State.OK:
+                    samples.add(series.time, series.value)
+            elif samples and answers:
+                reason = str(series.latest(now) if series else Missing.NO_SAMPLE)
+                samples.add_gap(min(now, series.expires) if series else now, reason)
+            if samples and not answers:
                 samples.add_gap(now, state)
-            elif samples and isinstance(value, str):
-                samples.add_gap(min(now, series.expires) if series else now, value)
-        if state is State.OK:
+        if answers:
             for stay in self._present.values():
                 stay.last_seen = now
 

@@ -51,6 +51,8 @@ async def rehearse(context: Context, run: RepairRun) -> Next | End:
 async def _drain_note(context: Context, run: RepairRun) -> str:
     scheduler = context.drains.scheduler
     note = f"would drain the node ({reason_of(run)})"
+    if context.drains.error:
+        return f"{note}, but {scheduler.name} does not answer, or refuses: {context.drains.error}"
     try:
         async with asyncio.timeout(BREAKER_S):
             cluster = await scheduler.cluster()

@@ -10,8 +10,10 @@ from hostengine.modules.repair import faults
 from hostengine.modules.repair.decisions import Observation
 from hostengine.modules.repair.peers import Peers
 from hostengine.modules.repair.stored import WHOLE_NODE, Fault, Repair
-from hostengine.rules import FAILURE, Incident, IncidentKey
+from hostengine.rules import FAILURE, RULES, Incident, IncidentKey
 from hostengine.schedulers.scheduler import Finding
+
+REPAIR_PENDING = "repair_pending"  # The rule.
 
 
 class Observer:
@@ -22,8 +24,13 @@ class Observer:
         self._last: object = None
         self._changed_at = 0.0
 
-    def faults(self, repair_warnings: bool) -> list[Fault]:
-        found = [each for each in self._standing() if faults.calls_for_repair(each, repair_warnings)]
+    def faults(self, repair_warnings: bool, will_test_node: bool = False) -> list[Fault]:
+        """A pending remap starts no repair. But it would fail the test that ends one, so it gets its reset first."""
+        found = [
+            each
+            for each in self._standing()
+            if faults.calls_for_repair(each, repair_warnings or (will_test_node and each.name == REPAIR_PENDING))
+        ]
         keys = {incident.key for incident in found}
         return [self._fault(incident, keys) for incident in found]
 
@@ -38,7 +45,7 @@ class Observer:
         return [each for each in self._health.incidents.values() if self._health.acknowledgement(each)]
 
     def observe(self, repair: Repair, repair_warnings: bool, now: float) -> Observation:
-        found = self.faults(repair_warnings)
+        found = self.faults(repair_warnings, will_test_node=repair.is_of_node and not repair.is_of_checks)
         doubt = None if found else next(self._doubts(repair, now), None)
         pause = self.pause
         facts = ({fault.signature for fault in found}, doubt is None, pause is None, repair.attempts)
@@ -98,6 +105,8 @@ class Observer:
         own = {(fault.entity, fault.rule) for fault in repair.faults}
         # After a boot many a failure is only a warning at first.
         yield from (self._message(each) for each in self._standing() if (each.entity, each.rule) in own)
+        if self._node.is_booting(now) or self._node.is_driver_new(now):  # The fabric and the ports may yet come up.
+            yield from (self._message(each) for each in self._standing() if _fails_diagnostic(each))
         acknowledged = {(each.entity, each.rule) for each in self.acknowledged()}
         for entity, rule in sorted(own - acknowledged, key=str):
             if doubt := self._doubt_of(entity, rule, now):
@@ -120,7 +129,7 @@ class Observer:
 
     def _fault(self, incident: Incident, others: Container[IncidentKey]) -> Fault:
         cause = self._health.cause_of(incident)
-        service = self._peers.resets.service_of(incident.entity) if incident.entity else None
+        service = self._peers.daemons.service_of(incident.entity) if incident.entity else None
         return Fault(
             id=self._health.id_of(incident),
             entity=incident.entity,
@@ -135,3 +144,7 @@ class Observer:
         if not incident.entity:
             return incident.message
         return f"{self._node.describe(incident.entity).title}: {incident.message}"
+
+
+def _fails_diagnostic(incident: Incident) -> bool:
+    return incident.name in RULES and RULES[incident.name].fails_diagnostic

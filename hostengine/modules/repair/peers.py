@@ -40,6 +40,8 @@ class ResetsPeer(Protocol):
 
     def has_handed_over(self) -> bool: ...
 
+
+class DaemonsPeer(Protocol):
     def service_of(self, entity: Entity) -> str | None: ...
 
     async def restart_service(self, name: str, timeout_s: float) -> object: ...
@@ -62,6 +64,7 @@ class DiagnosticsPeer(Protocol):
 class Peers(NamedTuple):
     health: HealthPeer
     resets: ResetsPeer
+    daemons: DaemonsPeer
     config: ConfigPeer
     diagnostics: DiagnosticsPeer
     start_diagnostic: Callable[[int, list[str]], Awaitable[types.Diagnostic]]  # With the level and the GPUs' names.

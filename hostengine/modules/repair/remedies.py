@@ -40,14 +40,14 @@ async def restart_or_reset(context: Context, run: RepairRun) -> Next:
 
 
 async def _apply(context: Context, run: RepairRun, wanted: Apply) -> None:
-    resets = context.peers.resets
+    peers = context.peers
     try:
         if wanted.remedy is Remedy.RESET:
             bus_ids = [target for target in wanted.targets if target != WHOLE_NODE]
-            await resets.reset(bus_ids, REMEDY_S, whole_node=WHOLE_NODE in wanted.targets)
+            await peers.resets.reset(bus_ids, REMEDY_S, whole_node=WHOLE_NODE in wanted.targets)
         else:
             for service in wanted.targets:
-                await resets.restart_service(service, REMEDY_S)
+                await peers.daemons.restart_service(service, REMEDY_S)
     except Refusal as refusal:
         if refusal.code in PASSING:
             raise waiting(run, "the remedy cannot start yet", details=str(refusal)) from None

@@ -38,6 +38,7 @@ from hostengine.workflows.stored import Progress, Workflow
 KEPT_REPAIRS = 100
 CANCEL_S = 5  # How long an answer waits for the scheduler. The cancellation is retried after that.
 KEPT_FAULTS = 32  # Of one repair.
+UNINTERRUPTIBLE = (Stage.RESET, Stage.RESTART_SERVICE)
 
 StepFunction = Callable[[Context, RepairRun], Awaitable[Next | End]]
 
@@ -124,7 +125,7 @@ class Repairs(Module):
             except Wait as wait:
                 raise Refusal(Code.NO_ANSWER, str(wait)) from None
             return
-        if step.name in (Stage.RESET, Stage.RESTART_SERVICE) and step.state is Progress.RUNNING:
+        if step.name in UNINTERRUPTIBLE and step.state is Progress.RUNNING:
             raise Refusal(Code.IN_USE, f"repair {number} is in the middle of its step {step.name}: try again after it")
         self._stop(workflow, "a person has asked for that", resumes)
         await self._engine.until(lambda: not self._runner.all[number].is_open, CANCEL_S)
@@ -223,6 +224,9 @@ class Repairs(Module):
         if seen.faults and not seen.pause:
             repair = replace(repair, faults=_merged(repair.faults, seen.faults), is_tested=False)
             self._runner.update(workflow.id, repair)
+        is_applying = workflow.step.name in UNINTERRUPTIBLE and repair.attempts and not repair.attempts[-1].is_over
+        if is_applying:  # Its own attempt is no news. One that is refused would else be tried again without a pause.
+            return
         decision = decisions.decide(repair, seen, self.level, self._context.settings)
         gist = (type(decision), [fault.signature for fault in seen.faults], seen.doubt is None, seen.pause)
         if gist != self._decision:
@@ -273,7 +277,7 @@ class Repairs(Module):
             return False
         if current:
             return self.level is not Level.DRY_RUN
-        return (bool(self._drains.error) or not self._has_looked) and self.level.includes(Level.DRAIN)
+        return (bool(self._drains.error) or not self._has_looked) and self.level is not Level.OFF
 
     async def _watch(self) -> None:
         """Notices a drain that was left behind, an operator who resumes the node, and a scheduler that is back."""
@@ -290,7 +294,7 @@ class Repairs(Module):
         state = await self._drains.state()
         is_first = not self._has_looked
         self._has_looked = True
-        if ended is not self.current:
+        if ended is not self.current or self.level is Level.DRY_RUN:  # A dry run only shows that it can ask.
             return
         if not ended:
             if is_first and not (was_held or self._drains.reasons) and (fault := leftovers.fault_of(state)):

@@ -92,6 +92,9 @@ class Lookups:
             kept = {pid: each for pid, each in self.answer.processes.items() if pid in pids}
             self.answer = self.answer._replace(processes=kept)
             self.asked = pids.intersection(self.asked)
+
+    def start_if_due(self, now: float) -> None:
+        pids, uids = self._wanted
         if (pids or uids) and now >= self._due_at and self._running_since is None and not self._engine.is_stopping:
             self._due_at = now + RECHECK_S
             self._running_since = now

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import cast
 
-from hostengine.core.entity import GPU, Entity
+from hostengine.core.entity import GPU, GPU_INSTANCE, Entity
 from hostengine.core.fields import Missing
 from hostengine.core.module import Module
 from hostengine.core.notices import Notice
@@ -42,6 +42,7 @@ class Tenants(Module):
         self._history = History()
         self._idleness = Idleness(self._node)
         self._listed: dict[Entity, Sequence[NvmlProcess]] = {}  # The last list that could be read, of each GPU.
+        self._updated_from: object = None
         self._noted_from: dict[Entity, object] = {}
 
     def on(self, gpu: Entity, now: float) -> list[Occupant] | Missing:
@@ -117,23 +118,33 @@ class Tenants(Module):
         return to_name([*self._culprit(notice, present), *present])
 
     def evaluate(self, now: float) -> None:
-        before = self._listed
-        self._listed = {gpu.entity: self._processes_of(gpu.entity, now) for gpu in self._node.inventory.attached}
-        for gone in before.keys() - self._listed.keys():
+        node = self._node
+        listed = {gpu.entity: self._processes_of(gpu.entity, now) for gpu in node.inventory.attached}
+        entities = [*listed, *(each for each in node.registry.instances if each.kind == GPU_INSTANCE)]
+        allocated = [list(allocator(entity)) for allocator in self.allocators for entity in entities]
+        facts = (listed, allocated, node.definitions, node.known, self._lookups.answer, self._lookups.asked)
+        if facts != self._updated_from:
+            self._update(listed, now)
+            self._updated_from = facts
+        self._lookups.start_if_due(now)
+        self._idleness.evaluate(now)
+
+    def _update(self, listed: dict[Entity, Sequence[NvmlProcess]], now: float) -> None:
+        for gone in self._listed.keys() - listed.keys():
             self._note(gone, [], [], now)
             self._noted_from.pop(gone, None)
-        allocated = {gpu: self._allocated_on(gpu) for gpu in self._listed}
-        pids = frozenset(process.pid for processes in self._listed.values() for process in processes)
+        self._listed = listed
+        allocated = {gpu: self._allocated_on(gpu) for gpu in listed}
+        pids = frozenset(process.pid for processes in listed.values() for process in processes)
         uids = frozenset(each.tenant.uid for own in allocated.values() for each in own if each.tenant.uid is not None)
         self._lookups.want(pids, uids, now)
-        for gpu, processes in self._listed.items():
+        for gpu, processes in listed.items():
             reserved = [tenant for reserver in self.reservers for tenant in reserver(gpu)]
             facts = ([process.pid for process in processes], allocated[gpu], reserved, self._lookups.answer)
             if facts != self._noted_from.get(gpu):
                 self._noted_from[gpu] = facts
                 looked_up = [process for process in processes if process.pid in self._lookups.asked]
                 self._note(gpu, self.occupants(gpu, looked_up), reserved, now)
-        self._idleness.evaluate(now)
 
     def _answered(self) -> None:
         self._node.revision += 1

@@ -8,6 +8,7 @@ import ssl
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from dcgmi_py.bounded import size_text
 from dcgmi_py.locations import join_address
 from dcgmi_py.text import read_text
 from hostengine.schedulers.scheduler import SchedulerError
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 MANAGER = "hostengine"  # The server takes the name in managedFields from the user agent.
 DEADLINE_S = 10
+ANSWER_BYTES = 64 * 2**20
 LONGEST_RETRY_AFTER_S = 600
 LONGEST_DETAIL = 400
 
@@ -64,8 +66,12 @@ async def request(
     headers = {"Accept": accept, "Content-Type": content_type}
     content = None if body is None else json.dumps(body)
     try:
-        async with session, asyncio.timeout(DEADLINE_S):
-            response = await session.request(method, path, params=query, headers=headers, content=content)
+        async with (
+            session,
+            asyncio.timeout(DEADLINE_S),
+            session.stream(method, path, params=query, headers=headers, content=content) as response,
+        ):
+            answer = await _read(response, purpose)
     except TimeoutError:
         raise ApiError(f"no answer from the API server within {DEADLINE_S} s") from None
     except (httpx.HTTPError, OSError) as error:
@@ -73,11 +79,20 @@ async def request(
         cause = error if isinstance(error, httpx.ConnectError) else type(error).__name__
         raise ApiError(f"no answer from the API server ({cause})") from None
     if not response.is_success:
-        raise _refusal(response, purpose, token)
+        raise _refusal(response, answer, purpose, token)
     try:
-        return Answer(response.json(), response.headers.get("Date"))
-    except ValueError:
+        return Answer(json.loads(answer), response.headers.get("Date"))
+    except (ValueError, RecursionError):
         raise ApiError("the API server's answer is not JSON. Look for a proxy in between") from None
+
+
+async def _read(response: "httpx.Response", purpose: str) -> bytearray:
+    answer = bytearray()
+    async for piece in response.aiter_bytes():
+        answer += piece
+        if len(answer) > ANSWER_BYTES:
+            raise ApiError(f"the API server's answer is over {size_text(ANSWER_BYTES)} when asked to {purpose}")
+    return answer
 
 
 def _open_session(purpose: str) -> tuple["httpx.AsyncClient", str]:
@@ -109,25 +124,25 @@ def _not_mounted(message: str) -> ApiError:
     return ApiError(f"{message}. The pod needs automountServiceAccountToken: true")
 
 
-def _refusal(response: "httpx.Response", purpose: str, token: str) -> ApiError:
+def _refusal(response: "httpx.Response", answer: bytearray, purpose: str, token: str) -> ApiError:
     status = response.status_code
-    detail = " ".join(_detail(response).replace(token, "...").split())[:LONGEST_DETAIL]
+    detail = " ".join(_detail(answer).replace(token, "...").split())[:LONGEST_DETAIL]
     message = f"the API server answers {status}: {_advice(status, purpose)}"
     if detail:
         message += f" ({detail})"
     return ApiError(message, status, detail, _seconds(response.headers.get("Retry-After", "")))
 
 
-def _detail(response: "httpx.Response") -> str:
+def _detail(answer: bytearray) -> str:
     """Only from a Status: a proxy's page may repeat the request's headers."""
     try:
-        status = response.json()
+        status = json.loads(answer)
         if status["kind"] != "Status":
             return ""
         causes = status.get("details", {}).get("causes", ())
         budgets = [cause["message"] for cause in causes if cause.get("reason") == "DisruptionBudget"]
         return str(budgets[0] if budgets else status["message"])
-    except (ValueError, LookupError, TypeError, AttributeError):
+    except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
         return ""
 
 

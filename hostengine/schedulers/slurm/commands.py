@@ -7,6 +7,8 @@ import signal
 from contextlib import suppress
 from typing import NamedTuple
 
+from dcgmi_py.bounded import CHUNK_BYTES
+from dcgmi_py.captured import OUTPUT_BYTES, TOO_MUCH
 from dcgmi_py.slurm.nodes import SINFO, Node, environment, parse_nodes
 from hostengine.schedulers.scheduler import SchedulerError
 
@@ -69,7 +71,10 @@ async def run(program: str, *arguments: str) -> str:
         raise SchedulerError(f"{program} cannot be run: {error.strerror}") from error
     try:
         async with asyncio.timeout(DEADLINE_S):
-            output, errors = await process.communicate()
+            output, errors = await asyncio.gather(_read(process.stdout, process), _read(process.stderr, process))
+            if max(len(output), len(errors)) > OUTPUT_BYTES:
+                raise SchedulerError(f"{program} failed: {TOO_MUCH}")
+            await process.wait()
     except TimeoutError:
         _kill(process)
         raise SchedulerError(f"{program} did not answer within {DEADLINE_S} s") from None
@@ -80,6 +85,19 @@ async def run(program: str, *arguments: str) -> str:
         message = " ".join((errors or output).decode(errors="replace").split())[-MAX_QUOTED:]
         raise Refused(f"{program} failed: {message or f'exit code {process.returncode}'}")
     return output.decode(errors="replace")
+
+
+async def _read(pipe: asyncio.StreamReader | None, process: asyncio.subprocess.Process) -> bytes:
+    """To its end, which comes soon after the limit, since the program is killed there."""
+    assert pipe
+    try:
+        start = await pipe.readexactly(OUTPUT_BYTES + 1)
+    except asyncio.IncompleteReadError as ended:
+        return ended.partial
+    _kill(process)
+    while await pipe.read(CHUNK_BYTES):
+        pass
+    return start
 
 
 def _kill(process: asyncio.subprocess.Process) -> None:
