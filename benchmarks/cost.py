@@ -1,5 +1,6 @@
 """The engine beside nvitop-exporter, on the same 8 GPUs, each sampled every second: `python -m benchmarks.cost`."""
 
+import compileall
 import re
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import httpx
 from benchmarks import host
 from benchmarks.measures import cpu_ms_each_second, median_ms, memory_mib, print_head, print_row, series_in
 from tests import namespaces
-from tests.harness import command, free_address, run, until
+from tests.harness import PROJECT, command, free_address, run, until
 
 GPUS = 8
 SECONDS = 60
@@ -61,6 +62,8 @@ def compare(engine, peer, peer_url):
 
 
 def main():
+    for package in ("hostengine", "dcgmi_py"):  # As pip does, or PYTHONDONTWRITEBYTECODE would slow each start.
+        compileall.compile_dir(PROJECT / package, quiet=1)
     namespaces.enter()  # The peer probes the network at its start, so it gets one that has only loopback.
     with (
         tempfile.TemporaryDirectory() as folder,
