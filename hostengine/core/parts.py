@@ -88,12 +88,10 @@ class Attempt:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
-        parts = self._parts
-        parts.add_time(self._part, parts.timer() - self._started)
+        self._parts.add_time(self._part, self._parts.timer() - self._started)
         if error is None:
-            if parts.failures:
-                parts.succeed(self._part)
+            self._parts.succeed(self._part)
         elif isinstance(error, Exception):  # A cancellation is no failure.
             self.has_failed = True
-            parts.fail_with(self._part, error)
+            self._parts.fail_with(self._part, error)
         return self.has_failed

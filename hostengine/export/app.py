@@ -41,15 +41,16 @@ class Exporter:
         """None if a password has to be checked first."""
         if self._logins and not self._logins.knows(_authorization(scope)):
             return None
-        return self._over_limit(scope) or self._complete(scope, *self._answer(scope["method"], scope["path"]))
+        return self._over_limit(scope) or self._serve(scope)
 
     async def _answer_after_login(self, scope: Scope) -> Answer:
         assert self._logins
         if refusal := self._over_limit(scope):  # It comes first, so that it also slows the guessing of passwords.
             return refusal
         status = await self._logins.status(_authorization(scope), scope["client"][0])
-        if status != 200:
-            return self._complete(scope, status, REFUSALS[status])
+        return self._serve(scope) if status == 200 else self._complete(scope, status, REFUSALS[status])
+
+    def _serve(self, scope: Scope) -> Answer:
         return self._complete(scope, *self._answer(scope["method"], scope["path"]))
 
     def _over_limit(self, scope: Scope) -> Answer | None:

@@ -46,7 +46,8 @@ class Sysfs:
     def poll(self, thorough: bool = False) -> Host:
         """The host as it is now. Raises OSError if it cannot be seen: that must not read as "the GPUs are gone"."""
         may_rest = not thorough and time.monotonic() < self._survey_at
-        if may_rest and self._links() == self._settled_links:  # Whatever takes a card away removes its link first.
+        # Whatever takes a card away removes its link first.
+        if may_rest and self._settled_links and self._links() == self._settled_links:
             return self._host
         links, probed = self._bindings()
         state = _text(f"{self.root}/sys/module/nvidia/initstate")

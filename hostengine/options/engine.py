@@ -33,11 +33,11 @@ from hostengine.options.configured import Config
 from hostengine.options.dcgm import DcgmSettings
 from hostengine.options.values import LOOPBACK, Address
 from hostengine.schedulers.kubernetes.settings import KubernetesSettings
+from hostengine.sim import SimulationError
 from hostengine.sim.presets import DEFAULT_PRESET, PRESETS
 
 if TYPE_CHECKING:
     from hostengine.sim.recording import Recording
-from hostengine.sim import SimulationError
 
 ACTIONS_DIR = "/etc/hostengine/actions"
 

@@ -10,9 +10,7 @@ from hostengine.core.xids import meaning
 from hostengine.sim import SimulationError
 from hostengine.sim.kernel import Kernel
 from hostengine.sim.presets import MODELS
-from hostengine.sim.world import (
-    CONTROL_NODE,
-)
+from hostengine.sim.world import CONTROL_NODE
 
 MAX_XIDS = 1000
 UNKNOWN_PID = "'<unknown>'"
