@@ -14,7 +14,7 @@ from pathlib import Path
 import uvloop
 
 from benchmarks.host import engine_on_h100_node
-from benchmarks.measures import own_cpu_s, print_head, print_row
+from benchmarks.measures import cpu_ms_each_second, own_cpu_s, print_head, print_row
 from hostengine.sim import machine
 
 GPUS = 8
@@ -81,11 +81,7 @@ def main():
         bare = stack.enter_context(floor_on_h100_node(Path(folder, "floor")))
         processes = (steady.process, changing.process, bare)
         time.sleep(10)  # For the work of starting to end.
-        before = [own_cpu_s(process.pid) for process in processes]
-        for _ in range(SECONDS):
-            bare.stdin.write(READINGS)
-            time.sleep(1)
-        ms = [1000 * (own_cpu_s(each.pid) - start) / SECONDS for each, start in zip(processes, before, strict=True)]
+        ms = cpu_ms_each_second(processes, SECONDS, lambda: bare.stdin.write(READINGS), lambda one: own_cpu_s(one.pid))
         print("incidents:", [incident["id"] for engine in (steady, changing) for incident in engine.client.incidents()])
         print_head("engine", "floor")
         print_row("CPU with steady values, ms a second", ms[0], ms[2])

@@ -24,15 +24,15 @@ def cpu_s(process):
     return sum(own_cpu_s(member.pid) for member in family(process))
 
 
-def cpu_ms_each_second(processes, seconds, meanwhile=lambda: None):
+def cpu_ms_each_second(processes, seconds, meanwhile=lambda: None, cpu_of=cpu_s):
     """All in the same stretch of time, since this figure swings with the machine's other work."""
-    before = [cpu_s(process) for process in processes]
+    before = [cpu_of(process) for process in processes]
     began = time.monotonic()
     for _ in range(seconds):
         meanwhile()
         time.sleep(1)
     took_s = time.monotonic() - began
-    return [1000 * (cpu_s(process) - start) / took_s for process, start in zip(processes, before, strict=True)]
+    return [1000 * (cpu_of(process) - start) / took_s for process, start in zip(processes, before, strict=True)]
 
 
 def memory_mib(process):

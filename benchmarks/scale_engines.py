@@ -175,10 +175,8 @@ def with_policies(folder, count):
 def with_checks(folder, count):
     """Each has run once. What the engine does for them between their runs is measured."""
     checks = folder / "checks"
-    checks.mkdir(parents=True)
     for number in range(count):
-        (checks / str(number)).write_text("#!/bin/sh\necho fine\n")
-        (checks / str(number)).chmod(0o755)
+        Tree(folder).install(f"checks/{number}", "echo fine")
     flags = ("--checks-dir", checks, "--checks-interval", 3600, "--checks-user", os.geteuid())
     with host.engine_on(folder, GPUS, *flags) as engine:
         until(lambda: len(engine.series("hostengine_check_status")), count, seconds=120, pause_s=1)

@@ -20,9 +20,13 @@ def enter():
         raise SystemExit(f"this needs private namespaces: {os.strerror(ctypes.get_errno())}")
     for name, text in (("setgroups", "deny"), ("uid_map", f"0 {uid} 1"), ("gid_map", f"0 {gid} 1")):
         Path("/proc/self", name).write_text(text)
+    raise_loopback()
+    return outer
+
+
+def raise_loopback():
     with socket.socket() as link:
         fcntl.ioctl(link, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
-    return outer
 
 
 def mounts_for_other_users():

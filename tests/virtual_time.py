@@ -103,7 +103,7 @@ def time_of(clock):
         (time, "thread_time", lambda: 0.0),  # Callers rest in proportion to it.
         (checks, "monotonic", clock.monotonic),
     ]
-    return _replacing(replacements)
+    return replacing(replacements)
 
 
 @contextmanager
@@ -119,12 +119,12 @@ def virtual_time():
         (ReaderThread, "_serve", lambda thread: None),
         (ReaderThread, "start", _read),
     ]
-    with time_of(clock), _replacing(replacements):
+    with time_of(clock), replacing(replacements):
         yield clock
 
 
 @contextmanager
-def _replacing(replacements):
+def replacing(replacements):
     with ExitStack() as stack:
         for owner, name, replacement in replacements:
             stack.enter_context(patch.object(owner, name, replacement))

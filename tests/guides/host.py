@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hostengine.sim import machine
 from tests.harness import PROJECT, command, run
-from tests.namespaces import IFF_UP, SIOCSIFFLAGS, mounts_for_other_users
+from tests.namespaces import mounts_for_other_users, raise_loopback
 
 NAMESPACES = ("--mount", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc")
 WRITTEN = ("/etc", "/opt", "/usr/local/bin", "/var/lib", "/var/log")
@@ -41,6 +41,7 @@ def enter(folder):
     run(["mount", "-t", "tmpfs", "-o", "mode=755", "none", "/run"])
     run(["sh", "-ec", "; ".join(mounts_for_other_users())])
     raise_loopback()
+    add_second_address()
     socket.sethostname("n1")
     Path("/etc/hosts").write_text("127.0.0.1 localhost n1\n")
     for name, uid in (("ada", ADMIN), ("bob", USER)):
@@ -57,10 +58,9 @@ def enter(folder):
     run(["mount", "--mkdir", "--bind", "/etc/hostengine", root / "etc/hostengine"])
 
 
-def raise_loopback():
-    """With a second address, since Slurm resolves no name on a host that has only 127.0.0.1."""
+def add_second_address():
+    """Slurm resolves no name on a host that has only 127.0.0.1."""
     with socket.socket() as link:
-        fcntl.ioctl(link, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
         fcntl.ioctl(link, SIOCSIFADDR, struct.pack("16sH2x4s16x", b"lo:1", socket.AF_INET, bytes([127, 0, 0, 2])))
 
 

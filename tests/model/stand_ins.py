@@ -18,7 +18,7 @@ from hostengine.modules.reservations.stored import Process
 from hostengine.rules import RULES
 from tests.core.bench import bus
 from tests.stored.round_trip import as_next_engine_reads
-from tests.virtual_time import virtual_time
+from tests.virtual_time import replacing, virtual_time
 
 # Of health. Nothing in the scripted world can trip the others, which would double the cost of a step.
 KEPT_RULES = ("gpu_overheated", "double_bit_ecc", "recovery_action", "port_down", "port_flapping", "nvswitch_unbound")
@@ -104,8 +104,7 @@ def scripted_host():
             (processes, "follow", follow),
             (processes, "lineage", lambda pid: {pid}),
         ]
-        for owner, name, replacement in replacements:
-            stack.enter_context(patch.object(owner, name, replacement))
+        stack.enter_context(replacing(replacements))
         stack.enter_context(patch.dict(RULES, {name: RULES[name] for name in KEPT_RULES}, clear=True))
         logging.disable()
         stack.callback(logging.disable, logging.NOTSET)

@@ -7,19 +7,17 @@ import socket
 import subprocess
 import sys
 from http.client import HTTPResponse
-from pathlib import Path
 from types import SimpleNamespace
 
 from greenlet import getcurrent
 
-from tests.harness import free_address
+from tests.harness import PROJECT, free_address
 from tests.month import scheduler
 from tests.month.host import Host
 from tests.month.processes import Child
 from tests.month.referee import Referee
 from tests.virtual_time import Clock, time_of
 
-PROJECT = Path(__file__).parents[2]
 ANSWER_S = 300
 
 

@@ -7,10 +7,10 @@ from random import Random
 
 import pytest
 
+from tests.harness import PROJECT
 from tests.month import plan, sizes
 from tests.month.faults import FAULTS
 from tests.month.harmless import HARMLESS
-from tests.month.node import PROJECT
 
 FULL = sizes.Sizes(14, 1, 100, 50, 30, 35, sizes.EVENTS, sizes.JOBS, 20, 2, 1, 1)
 

@@ -92,7 +92,6 @@ class RepairSite(Site):
         self.scheduler = StandIn()
         self.level = Level.REBOOT
         self.settings = QUICK
-        self._starts = 0
 
     def assemble(self):
         self.modules.health.watch_all("test", True)
@@ -105,8 +104,7 @@ class RepairSite(Site):
         self.modules.repairs.configure(self.level, self.settings)
 
     async def kill(self, reboots=False):
-        self._starts += 1
-        await self.stop_as_if_killed(f"copy{self._starts}")
+        await self.stop_as_if_killed()
         if reboots:
             self.scheduler.wants_reboot = False
             reboot(self.machine)

@@ -55,6 +55,7 @@ class Site:
         self.folder, self.root = machine.prepare(folder / "state", preset)
         self.machine = machine.Machine(self.root)
         self._runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
+        self._kills = 0
 
     def run(self, work):
         return self._runner.run(asyncio.wait_for(work, 120))
@@ -77,12 +78,13 @@ class Site:
         """What else must be done before the engine runs."""
 
     async def restart_as_if_killed(self):
-        await self.stop_as_if_killed(f"{self.folder.name}-copy")
+        await self.stop_as_if_killed()
         await self.start()
 
-    async def stop_as_if_killed(self, next_folder):
+    async def stop_as_if_killed(self):
         """The next engine gets the files as they are now, and nothing that this one writes as it stops."""
-        copy = self.folder.with_name(next_folder)
+        self._kills += 1
+        copy = self.folder.with_name(f"copy{self._kills}")
         await self.engine.stored()
         async with self.between_writes():
             shutil.copytree(self.folder, copy, ignore=shutil.ignore_patterns("host"))

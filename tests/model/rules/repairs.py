@@ -56,8 +56,8 @@ def drain_as_operator(m):
     scheduler.changes += 1
 
 
-@rule(lambda m: [1] if has_scheduler(m) and m.rig.scheduler.drained_by != NOBODY else [], chance=range(4))
-def resume_as_operator(m, _, chance):
+@rule(when=lambda m: has_scheduler(m) and m.rig.scheduler.drained_by != NOBODY, chance=range(4))
+def resume_as_operator(m, chance):
     """Seldom the engine's drain, or few repairs would get far."""
     scheduler = m.rig.scheduler
     if scheduler.drained_by == OTHER or not chance:
